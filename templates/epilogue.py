@@ -1,0 +1,108 @@
+"""The pointwise code that runs on a template's result, and what it reads and writes."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import sympy
+from torch._inductor.virtualized import V
+
+from inductor_ext._compat import hint
+
+from .matrix import COLS, COORDINATES, ROWS, TMA_ALIGNMENT, Matrix, is_multiple, simplify
+from .placement import Part, Step, Trace
+
+_FREE = frozenset({"constant", "to_dtype", "to_dtype_bitcast", "abs", "neg", "load", "store", "masked"})
+# Library functions take many instructions. Anything not named here counts as one.
+_DEAR = dict.fromkeys(("erf", "erfc", "tanh", "log", "log1p", "expm1", "sin", "cos", "pow", "lgamma"), 20) | {
+    "inline_asm_elementwise": 2, "truediv": 6, "exp": 6, "sigmoid": 10, "sqrt": 6, "rand": 80, "randn": 120,
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    buffer: str
+    index: sympy.Expr
+    size: tuple[sympy.Expr, ...]
+    """Of the window in which it happens."""
+
+    @property
+    def itemsize(self) -> int:
+        return V.graph.get_dtype(self.buffer).itemsize
+
+    def as_tma_matrix(self) -> Matrix | None:
+        """If it is a row-major matrix that TMA can write."""
+        dtype, index = V.graph.get_dtype(self.buffer), sympy.expand(self.index)
+        offset = index.subs(dict.fromkeys(COORDINATES, 0))
+        matrix = Matrix(self.buffer, dtype, offset, self.size, tuple(map(index.coeff, COORDINATES)))
+        usable = (
+            dtype.is_floating_point
+            and dtype.itemsize in (2, 4)
+            and not any(step.has(*COORDINATES) for step in matrix.stride)
+            and sympy.expand(matrix.index - index) == 0
+            and matrix.stride[2] == 1
+            and is_multiple(matrix.size[2] * dtype.itemsize, TMA_ALIGNMENT)
+            and not matrix.why_not_tma()
+        )
+        return matrix if usable else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    output: Matrix
+    parts: tuple[Part, ...]
+    loads: tuple[Access, ...]
+    stores: tuple[Access, ...]
+    """The plain result is among them if anything else needs it."""
+    instructions: float
+    """A rough count for one element."""
+
+    @staticmethod
+    def of(output: Matrix, parts: Sequence[Part], unneeded: Sequence[str]) -> "Epilogue":
+        """`unneeded` names the buffers that nothing reads but these parts."""
+        loads, stores, instructions = [], [Access(output.buffer, output.index, output.size)], 0.0
+        for part in parts:
+            trace = Trace.of(part.steps)
+            for found, accesses in ((trace.loads, loads), (trace.stores.items(), stores)):
+                accesses += [Access(name, simplify(index, part.size), part.size) for name, index in found]
+            count = sum(_DEAR.get(op, 1) for op in trace.ops if op not in _FREE)
+            instructions += count * _share(part.size, output)
+        written = {store.buffer for store in stores}
+        return Epilogue(
+            output,
+            tuple(parts),
+            tuple(dict.fromkeys(load for load in loads if load.buffer not in written)),
+            tuple(store for store in stores if store.buffer not in unneeded),
+            instructions,
+        )
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for part in self.parts for step in part.steps]
+
+    @property
+    def tile_loads(self) -> list[Access]:
+        """The loads of a whole tile, and not just of a row, a column or a scalar."""
+        return [load for load in self.loads if load.index.has(ROWS) and load.index.has(COLS)]
+
+    @functools.cached_property
+    def bytes_per_element(self) -> float:
+        return sum(a.itemsize * _share(a.size, self.output) for a in (*self.tile_loads, *self.stores))
+
+    @functools.cached_property
+    def tma_stores(self) -> dict[str, Matrix]:
+        found = {store.buffer: store.as_tma_matrix() for store in self.stores}
+        return {name: matrix for name, matrix in found.items() if matrix is not None}
+
+    @property
+    def windows(self) -> list[Part]:
+        """The parts that cover only some columns."""
+        return [part for part in self.parts if part.size != self.output.size]
+
+    def suits(self, width: int) -> bool:
+        """Whether every tile of this width lies wholly inside or wholly outside each window."""
+        return all(part.start % width == part.size[2] % width == 0 for part in self.windows)
+
+
+def _share(window: Sequence[sympy.Expr], output: Matrix) -> float:
+    return hint(window[2]) / hint(output.size[2])

@@ -1,0 +1,273 @@
+"""Renders a template, with Inductor generating the epilogue inside it.
+
+Besides Inductor's `def_kernel`, `gen_argdefs` and `gen_defines`, a template can call:
+
+- `store_output(value)`, once, where `batch`, `rows` (a column vector), `cols` (a row vector) and `left` (the
+  tile's first column) are in scope;
+- `read(matrix)` for the elements of a matrix at those coordinates;
+- `pointer(matrix)` for the address of its first element.
+
+Any size that a template prints is passed to the kernel if it is symbolic.
+"""
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jinja2
+import sympy
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.codegen.common import DeferredLine
+from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.codegen.triton import IndexingOptions, TritonKernelOverrides, TritonScheduling, texpr
+from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
+from torch._inductor.select_algorithm import PartialRender, SymbolicGridFn, TritonTemplateKernel
+from torch._inductor.utils import Placeholder, triton_type
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_ext import _compat
+
+from .epilogue import Epilogue
+from .matrix import COLS, ROWS, Matrix, is_multiple, simplify
+from .parts.maths import HALVES
+from .placement import Part
+from .strategy import Config, Problem
+
+_IMPORTS = """
+from inductor_ext.templates import launch
+from inductor_ext.templates.parts import tiles
+"""
+_GLUON_IMPORTS = """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+"""
+_EPILOGUE = "<FUSED_EPILOGUE>"
+_TILE = ("ROWS", "COLS")
+
+
+def _print(value: Any) -> Any:
+    if isinstance(value, list):
+        return f"[{', '.join(str(_print(item)) for item in value)}]"
+    if isinstance(value, sympy.Expr):
+        return texpr(V.kernel.rename_indexing(value))
+    return triton_type(value) if isinstance(value, torch.dtype) else value
+
+
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    # Taking the context keeps Jinja from printing constants early, when there is no kernel.
+    finalize=jinja2.pass_context(lambda context, value: _print(value)),
+)
+_JINJA.filters["code"] = _print
+_JINJA.tests["multiple_of"] = is_multiple
+_JINJA.globals.update(GLUON_BARRIER=_compat.GLUON_BARRIER)
+
+
+@SymbolicGridFn
+def _grid(programs: Any, meta: Any) -> tuple[Any, int, int]:
+    return programs, 1, 1  # the other two axes end at 65,535
+
+
+class _Overrides(TritonKernelOverrides):
+    @classmethod
+    def constant(cls, value: Any, dtype: torch.dtype) -> str:
+        # A scalar suits any shape, and in Gluon any layout.
+        return cls._shaped_constant(value, dtype, shape=[])
+
+
+class _Render(PartialRender):
+    def __init__(self, partial: PartialRender, kernel: "TemplateKernel") -> None:
+        super().__init__(partial._code, partial.replacement_hooks)
+        self.kernel = kernel
+
+    def finalize_remaining(self) -> str:
+        def indented(match: re.Match[str]) -> str:
+            return textwrap.indent(self.kernel.epilogue_code(), match[1])
+
+        return re.sub(rf"^( *){_EPILOGUE}", indented, super().finalize_remaining(), flags=re.MULTILINE)
+
+
+class TemplateKernel(TritonTemplateKernel):
+    overrides = _Overrides
+
+    def __init__(
+        self,
+        problem: Problem,
+        epilogue: Epilogue,
+        config: Config,
+        inputs: Sequence[ir.IRNode],
+        output: ir.Buffer,
+    ) -> None:
+        self.problem, self.epilogue, self.config = problem, epilogue, config
+        self._wide = not self._fits_32_bits()
+        self._tma_store: Any = None
+        self._start, self._size = 0, problem.output.size  # the window that code is being generated for
+        constants = {**config.constants, "INDEX": self.index_dtype}
+        super().__init__(
+            kernel_name=str(Placeholder.KERNEL_NAME),
+            input_nodes=tuple(inputs),
+            output_node=output,
+            defines="".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items()),
+            num_stages=config.stages,
+            num_warps=config.warps,
+            grid_fn=_grid,
+            meta=dict(config.constants),
+            call_sizes=[config.programs],
+        )
+        self._register_extra_template_env_fns(self.read, self.pointer)
+
+    def _fits_32_bits(self) -> bool:
+        names = [matrix.buffer for matrix in self.problem.inputs.values()]
+        names += [access.buffer for access in (*self.epilogue.loads, *self.epilogue.stores)]
+        overhang = 1024  # of the last tile
+        elements = sympy.prod(self.problem.output.size) + overhang
+        return TritonScheduling.can_use_32bit_indexing(elements, [V.graph.get_buffer(name) for name in names])
+
+    @property
+    def index_dtype(self) -> str:
+        return "tl.int64" if self._wide else "tl.int32"
+
+    def render_config(self) -> PartialRender:
+        variables = {
+            "p": self.problem,
+            "epilogue": self.epilogue,
+            **self.config.constants,
+            **self.config.options,
+        }
+        return _Render(self.render(_JINJA.get_template(self.config.template), variables), self)
+
+    def gen_common_triton_imports(self) -> str:
+        return super().gen_common_triton_imports() + _IMPORTS + _GLUON_IMPORTS * self.config.gluon
+
+    def jit_lines(self) -> str:
+        # Inductor names a kernel after the decorator that it finds in the text, so a comment keeps that.
+        stock = "@triton_heuristics.template"
+        lines = super().jit_lines().replace(f"{stock}(", f"@launch.template(  # in place of {stock}")
+        return lines.replace("@triton.jit", "@gluon.jit") if self.config.gluon else lines
+
+    # What templates call.
+
+    def pointer(self, matrix: Matrix) -> str:
+        is_input = matrix in self.problem.inputs.values()
+        base = self.args.input(matrix.buffer) if is_input else self.args.output(matrix.buffer)
+        return base if matrix.offset == 0 else f"{base} + ({_print(matrix.offset)})"
+
+    def read(self, matrix: Matrix) -> str:
+        return self._load_expression(matrix.buffer, matrix.index)
+
+    def store_output(self, value: str, tma_store: Any = None) -> str:
+        """Round `value` to the output's dtype, run the epilogue on it, and store what is needed.
+
+        `tma_store(matrix, value, shift)` gives the code for an output that the template has a descriptor
+        for. It appends `shift` to the column.
+        """
+        output, self._tma_store = self.problem.output, tma_store
+        if output.dtype in HALVES:
+            value = f"{value}.to({triton_type(output.dtype)}).to(tl.float32)"
+        with self.create_subgraph_body(_EPILOGUE, clear_cse=True):
+            result = self.cse.generate(self.compute, value, dtype=torch.float32, shape=_TILE)
+            ops.store(output.buffer, output.index, result)
+            for part in self.epilogue.parts:
+                with self._inside(part, result) if part in self.epilogue.windows else contextlib.nullcontext():
+                    for step in part.steps:
+                        step.node.codegen([list(step.indices), []])
+            self.codegen_body()
+        return _EPILOGUE
+
+    @contextlib.contextmanager
+    def _inside(self, window: Part, result: Any) -> Iterator[None]:
+        """Code for the tiles in a window. It shares no value but `result` with the code round it."""
+        self.codegen_body()
+        self.cse.invalidate(OrderedSet([result]))
+        self.body.writeline(f"if (left >= {window.start}) & (left < {window.start + window.size[2]}):")
+        with self.body.indent(), mock.patch.multiple(self, _start=window.start, _size=window.size):
+            self.body.writeline(f"cols -= {window.start}")
+            yield
+            self.codegen_body()
+            self.body.writeline(f"cols += {window.start}")
+        self.cse.invalidate(OrderedSet([result]))
+
+    def epilogue_code(self) -> str:
+        """Known only at the end, when Inductor has removed the stores that nothing reads."""
+        return self.subgraph_bodies[_EPILOGUE].body.getvalue().strip()
+
+    # What Inductor calls as it generates the epilogue.
+
+    def _shape(self, index: sympy.Expr) -> tuple[str, ...]:
+        shape = ("ROWS" if index.has(ROWS) else "1", "COLS" if index.has(COLS) else "1")
+        return () if shape == ("1", "1") else shape
+
+    def _masks(self, shape: Sequence[str]) -> list[str]:
+        _, height, width = self._size
+        axes = [("ROWS", "rows", height, "BLOCK_M"), ("COLS", "cols", width, "BLOCK_N")]
+        return [
+            f"({name} < {_print(size)})"
+            for axis, name, size, block in axes
+            if axis in shape and not is_multiple(size, self.config.constants[block])
+        ]
+
+    def _address(self, base: str, index: sympy.Expr, whole_tile: bool) -> tuple[str, list[str]]:
+        """A pointer expression, and the masks that it needs."""
+        index = simplify(index, self._size)
+        missing = [f"0 * {axis}" for axis in (ROWS, COLS) if whole_tile and not index.has(axis)]
+        masks = self._masks(_TILE if whole_tile else self._shape(index))
+        return f"{base} + ({' + '.join([_print(index), *missing])})", masks
+
+    def _load_expression(self, name: str, index: sympy.Expr) -> str:
+        line, dtype = self.args.input(name), V.graph.get_dtype(name)
+        if should_unwrap_unspec_arg(name):  # a CPU scalar, passed by value
+            return line
+        address, masks = self._address(line, index, whole_tile=bool(self._load_mask))
+        other = f", other={constant_repr(self._load_other or 0)}" if self._load_mask else ""
+        masks += [str(self._load_mask)] if self._load_mask else []
+        line = f"tl.load({address}, {' & '.join(masks)}{other})" if masks else f"tl.load({address})"
+        if dtype == torch.bool:
+            return f"{line}.to(tl.int1)"
+        return f"{line}.to(tl.float32)" if self._loaded_type(dtype) != dtype else line
+
+    @staticmethod
+    def _loaded_type(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype in HALVES and inductor_config.triton.codegen_upcast_to_fp32 else dtype
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        # Unconditional loads go first, so that they are all in flight before any is needed.
+        return self.cse.generate(
+            self.compute if self._load_mask else self.loads,
+            self._load_expression(name, index),
+            dtype=self._loaded_type(V.graph.get_dtype(name)),
+            shape=_TILE if self._load_mask else self._shape(simplify(index, self._size)),
+        )
+
+    def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
+        base = self.args.output(name)
+        matrix = self.epilogue.tma_stores.get(name) if self._tma_store else None
+        if matrix is None:
+            address, masks = self._address(base, index, whole_tile=True)
+            code = f"tl.store({', '.join([address, str(value), *filter(None, [' & '.join(masks)])])})"
+        else:
+            if tuple(value.shape or ()) != _TILE:
+                value = f"tl.where(rows + cols >= 0, {value}, {value})"
+            shift = f" - {self._start}" if self._start else ""
+            code = self._tma_store(matrix, f"{value}.to({triton_type(matrix.dtype)})", shift)
+        for line in code.strip().splitlines():
+            self.stores.writeline(DeferredLine(name, line.strip()))
+
+    def indexing(self, index: sympy.Expr, **_: Any) -> IndexingOptions:
+        """For indices used as values, as by arange and random numbers."""
+        index = simplify(index, self._size)
+        shape = self._shape(index)
+        code = _print(index) if shape else f"tl.cast({_print(index)}, {self.index_dtype})"
+        return IndexingOptions(code, OrderedSet(), None, False, index, shape)

@@ -1,0 +1,84 @@
+"""How our kernels are built and launched. Kernel text imports this module, so compile workers get it too."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime.hints import HeuristicType
+from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
+from triton.experimental.gluon.language._semantic import GluonSemantic
+
+_allocate = torch._C._dynamo.guards._empty_strided_cuda
+
+
+def template(
+    num_stages: int, num_warps: int, triton_meta: dict[str, Any], inductor_meta: dict[str, Any], **_: Any
+) -> Any:
+    """In place of `triton_heuristics.template`."""
+    return triton_heuristics.cached_autotune(
+        None,
+        [triton.Config({}, num_stages=num_stages, num_warps=num_warps)],
+        triton_meta=triton_meta,
+        inductor_meta=inductor_meta,
+        heuristic_type=HeuristicType.TEMPLATE,
+        caching_autotuner_cls=_Autotuner,
+    )
+
+
+class _KernelWithScratch(StaticallyLaunchedCudaKernel):
+    """Passes the global scratch memory in which a kernel builds its TMA descriptors."""
+
+    scratch_per_program: int
+
+    def run(self, grid_x: int, grid_y: int, grid_z: int, stream: int, *args: Any) -> None:
+        scratch = _allocate((grid_x * grid_y * grid_z * self.scratch_per_program,), (1,), torch.uint8)
+        super().run(grid_x, grid_y, grid_z, stream, *args, scratch)
+
+
+class _Autotuner(triton_heuristics.CachingAutotuner):
+    """Keeps kernels that need scratch on Inductor's static launcher, at a third of the host time."""
+
+    def _precompile_config(self, cfg: triton.Config) -> Any:
+        result = super()._precompile_config(cfg)
+        static = triton_heuristics.StaticTritonCompileResult
+        if isinstance(result, static) or not result.kernel.metadata.global_scratch_size:
+            return result
+        # The static launcher refuses scratch, although to the binary it is just one more argument.
+        binary = copy.copy(result.kernel)
+        binary.metadata = binary.metadata._replace(global_scratch_size=0)
+        kernel = static.can_statically_launch(
+            binary, self.inductor_meta, self.triton_meta, self.heuristic_type
+        )
+        if kernel is None:
+            return result
+        kernel.__class__ = _KernelWithScratch
+        kernel.scratch_per_program = result.kernel.metadata.global_scratch_size
+        kernel.has_global_scratch = False
+        kernel.arg_tys += "O"
+        return static(kernel, cfg, result.compile_meta, self.inductor_meta)
+
+    def _build_fast_launcher(self, launcher: Any) -> Any:
+        """Where torch has this short cut, it goes round `run`, and so round the scratch."""
+        if isinstance(getattr(launcher.__globals__["runner"], "__self__", None), _KernelWithScratch):
+            return None
+        return super()._build_fast_launcher(launcher)
+
+
+def _source(fn: Any, *args: Any) -> ASTSource:
+    """Inductor would compile a Gluon function as plain Triton."""
+    return (GluonASTSource if isinstance(fn, GluonJITFunction) else ASTSource)(fn, *args)
+
+
+def _full(self: GluonSemantic, shape: Sequence[int], value: Any, dtype: Any, *layout: Any) -> Any:
+    """Inductor's code calls `tl.full`, which has no layout to give and fails in Gluon. A scalar serves it."""
+    return _gluon_full(self, shape, value, dtype, *layout) if layout else self.make_scalar(value, dtype)
+
+
+_gluon_full = GluonSemantic.full
+GluonSemantic.full = _full
+triton_heuristics.ASTSource = _source

@@ -1,0 +1,105 @@
+"""How long a matmul takes, in cycles of an SM's clock.
+
+The estimates only order the candidates, and stand in for the race when nothing is timed.
+"""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import sympy
+from torch.utils._sympy.functions import CeilDiv
+
+from ..epilogue import Epilogue
+
+if TYPE_CHECKING:
+    from .problem import Problem
+
+LANES = 128  # float32 instructions that an SM issues in a cycle
+_MEMORY_BYTES = 13  # per SM and cycle
+_L2_BYTES = 48
+_LOAD_LATENCY = 800
+_LAUNCH = 3500
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+
+    def count(self, problem: "Problem") -> sympy.Expr:
+        return problem.size[0] * CeilDiv(problem.m, self.m) * CeilDiv(problem.n, self.n)
+
+    def stage_bytes(self, problem: "Problem") -> int:
+        """Of one block of each operand."""
+        return (self.m + self.n) * self.k * problem.dtype.itemsize
+
+
+def peak_rate(problem: "Problem") -> float:
+    """Multiply-adds per SM and cycle."""
+    if problem.exact_fp32:
+        return LANES
+    return problem.device.mma_per_cycle / (2 if problem.tf32 else 1)
+
+
+def estimate(
+    problem: "Problem",
+    epilogue: Epilogue,
+    tile: Tile,
+    *,
+    rate: float,
+    stages: int,
+    resident: int,
+    overlapped: bool = False,
+    setup: float = 0,
+) -> float:
+    """`resident` programs share an SM. An `overlapped` program runs an epilogue under its next main loop."""
+    batches, m, n, k = problem.hints
+    per_sm = math.ceil(batches * math.ceil(m / tile.m) * math.ceil(n / tile.n) / problem.device.sms)
+    together = min(resident, per_sm)
+    step = max(
+        tile.m * tile.n * tile.k / rate,
+        tile.stage_bytes(problem) / _L2_BYTES,
+        _LOAD_LATENCY / (max(stages - 1, 1) * together),
+    )
+    main = math.ceil(k / tile.k) * step
+    finish = tile.m * tile.n * ((epilogue.instructions + 4) / LANES + epilogue.bytes_per_element / _L2_BYTES)
+    finish += _LOAD_LATENCY / together * (1 + len(epilogue.tile_loads))
+    hidden = 0.85 if overlapped else 0.6 if together > 1 else 0
+    busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
+    return _LAUNCH + setup + _smooth_max(busy, _traffic(problem, epilogue.bytes_per_element))
+
+
+def stock(problem: "Problem", epilogue: Epilogue) -> float:
+    """The vendor's kernel at its best, then a pointwise kernel if there is an epilogue."""
+    batches, m, n, k = problem.hints
+    sms, itemsize = problem.device.sms, problem.dtype.itemsize
+    cycles = _LAUNCH + _smooth_max(
+        batches * m * n * k / (sms * peak_rate(problem)), _traffic(problem, itemsize)
+    )
+    if epilogue.steps:
+        per_element = max(
+            (itemsize + epilogue.bytes_per_element) / _MEMORY_BYTES, epilogue.instructions / LANES
+        )
+        cycles += _LAUNCH + batches * m * n * per_element / sms
+    return cycles
+
+
+def _traffic(problem: "Problem", bytes_per_element: float) -> float:
+    operands = sum(matrix.bytes for matrix in problem.inputs.values())
+    return (operands + math.prod(problem.hints[:3]) * bytes_per_element) / (
+        _MEMORY_BYTES * problem.device.sms
+    )
+
+
+def _smooth_max(arithmetic: float, memory: float) -> float:
+    """Where the two are close, they do not overlap fully."""
+    return (arithmetic**3 + memory**3) ** (1 / 3)

@@ -1,0 +1,64 @@
+"""Programs that stay on their SM and take tile after tile, reading and writing through TMA."""
+
+from torch.utils._sympy.functions import Min
+
+from ..epilogue import Epilogue
+from ..strategy import Config
+from . import cost
+from .cost import Tile
+from .problem import Problem
+
+NAME = "persistent"
+
+_DESCRIPTORS = 2500  # cycles to build them
+_BARRIERS = 1024  # bytes of shared memory, with the room in which descriptors are built
+
+# (tile for 16-bit operands, width of an epilogue piece, warps, programs per SM, share of the peak rate)
+_TILES = (
+    (Tile(128, 256, 64), 64, 8, 1, 0.95),
+    (Tile(256, 128, 64), 32, 8, 1, 0.93),
+    (Tile(128, 128, 64), 64, 4, 2, 0.88),
+    (Tile(128, 128, 32), 64, 4, 2, 0.8),
+    (Tile(128, 128, 32), 64, 8, 2, 0.78),
+    (Tile(128, 64, 64), 64, 4, 2, 0.7),
+    (Tile(64, 128, 64), 64, 4, 2, 0.7),
+    (Tile(64, 128, 32), 64, 4, 3, 0.62),
+    (Tile(128, 32, 64), 32, 4, 3, 0.45),
+)
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    problem.require_tensor_cores(since=(9, 0))
+    problem.require_tma()
+    device, found = problem.device, []
+    for tile, piece, warps, resident, share in _TILES:
+        tile = Tile(tile.m, tile.n, tile.k * 2 // problem.dtype.itemsize)
+        room = min(device.shared_per_program, device.shared_per_sm // resident - 1024) - _BARRIERS
+        room -= tile.m * piece * _staging_bytes(problem, epilogue)
+        stages = min(5, room // tile.stage_bytes(problem) - (1 if problem.tf32 else 0))
+        if stages < 3:
+            continue
+        rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
+        found.append(
+            Config(
+                name=f"{NAME} {tile} {warps} warps",
+                template="matmul/persistent.py.jinja",
+                constants={**tile.constants, "PIECE_N": piece},
+                warps=warps,
+                stages=stages,
+                programs=Min(tile.count(problem), resident * device.sms),
+                cycles=cost.estimate(
+                    problem, epilogue, tile, rate=rate, stages=stages, resident=resident, setup=_DESCRIPTORS
+                ),
+            )
+        )
+    return found
+
+
+def _staging_bytes(problem: Problem, epilogue: Epilogue) -> int:
+    """Shared memory that one element of a piece passes through."""
+    by_tma = epilogue.tma_stores
+    by_pointer = [*epilogue.tile_loads, *(store for store in epilogue.stores if store.buffer not in by_tma)]
+    bias = [problem.dtype.itemsize] if problem.bias and all(problem.bias.stride[1:]) else []
+    relaid = max([0, *bias, *(access.itemsize for access in by_pointer)])
+    return relaid + sum(dtype.itemsize for dtype in {matrix.dtype for matrix in by_tma.values()})

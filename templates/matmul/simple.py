@@ -1,0 +1,40 @@
+"""Multiplies and adds element by element. For problems too thin to fill a tensor core's tile."""
+
+from torch._inductor.runtime.runtime_utils import next_power_of_2
+
+from ..epilogue import Epilogue
+from ..strategy import Config, Refusal
+from . import cost
+from .problem import Problem
+
+NAME = "simple"
+
+_THIN = 32
+_PRODUCTS = 4096  # in registers at once: 32 for each thread
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    _, m, n, k = problem.hints
+    if min(m, n, k) > _THIN:
+        raise Refusal(f"no side is {_THIN} or shorter")
+    tiles = dict.fromkeys(_fit(m, n, k, depth) for depth in (16, 128, 1024))
+    return [
+        Config(
+            name=f"{NAME} {tile}",
+            template="matmul/simple.py.jinja",
+            constants=tile.constants,
+            warps=4,
+            stages=1,
+            programs=tile.count(problem),
+            cycles=cost.estimate(problem, epilogue, tile, rate=cost.LANES / 3, stages=1, resident=4),
+        )
+        for tile in tiles
+    ]
+
+
+def _fit(m: int, n: int, k: int, depth: int) -> cost.Tile:
+    """The squarest tile that is at most `depth` deep and fits the registers."""
+    m, n, k = next_power_of_2(m), next_power_of_2(n), min(next_power_of_2(k), depth)
+    while m * n * max(k, 2) > _PRODUCTS:
+        m, n = (m // 2, n) if m >= n else (m, n // 2)
+    return cost.Tile(m, n, k)

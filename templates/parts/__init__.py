@@ -1,0 +1,1 @@
+"""What kernels share: tile order, main loops, operand readers and device maths."""

@@ -1,0 +1,67 @@
+"""The interface between kernels and the selection among them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import sympy
+
+from .device import Device
+
+if TYPE_CHECKING:
+    from .epilogue import Epilogue
+    from .matrix import Matrix
+
+
+class Refusal(Exception):
+    """Raised by a rule, with its reason, before anything is compiled or launched."""
+
+
+class Problem(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def inputs(self) -> Mapping[str, "Matrix"]:
+        """The operands, by the names that templates know them by."""
+
+    @property
+    def output(self) -> "Matrix": ...
+
+    @property
+    def depth(self) -> sympy.Expr:
+        """How many products are summed into one element."""
+
+    @property
+    def weights(self) -> "Matrix":
+        """The operand that a model would read from memory rather than from the L2 cache."""
+
+    def stock_cycles(self, epilogue: "Epilogue") -> float:
+        """The cost model's estimate for the vendor's kernel followed by a pointwise kernel."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """One kernel that a strategy offers for one problem and epilogue."""
+
+    name: str
+    template: str
+    constants: Mapping[str, int]
+    """Become `tl.constexpr`s in the kernel."""
+    warps: int
+    stages: int
+    programs: sympy.Expr
+    cycles: float
+    """The cost model's estimate."""
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Further variables for the template."""
+    gluon: bool = False
+
+
+class Strategy(Protocol):
+    """A module beside its template."""
+
+    NAME: str
+
+    def configs(self, problem: Any, epilogue: "Epilogue") -> list[Config]:
+        """Raises `Refusal` if there are none."""
