@@ -1,0 +1,89 @@
+"""Every hook into Inductor. (What a generated kernel needs in compile workers is in `templates.launch`.)"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._inductor import decomposition
+from torch._inductor import lowering as stock_lowering
+from torch._inductor.codegen import common
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.pattern_matcher import register_lowering_pattern
+from torch._inductor.scheduler import Scheduler
+
+from . import _cache, lowering, select
+
+
+@functools.cache
+def register() -> None:
+    for op, lower in lowering.LOWERINGS.items():
+        _put_lowering_first(op, lower)
+    for op, keep in lowering.KEPT_WHOLE.items():
+        _skip_decomposition(op, keep)
+    decomposition.fast_random_decomps.cache_clear()
+    for pattern, applies, lower in lowering.REWRITES:
+        register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
+    _select_after_stock_fusion()
+    _stamp_cache_keys()
+
+
+def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
+    """`lower` gets the lowering that it replaces as its first argument."""
+    table = stock_lowering.lowerings
+    stock = table.get(op) or stock_lowering.fallback_handler(op, add_to_fallback_set=False)
+    table[op] = functools.partial(lower, stock)
+    # Graph nodes look up the overload. Other lowerings, such as 1x1 convolution, look up the packet.
+    if op._overloadname == "default" and op.overloadpacket in table:
+        table[op.overloadpacket] = functools.partial(lower, table[op.overloadpacket])
+
+
+def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
+    """A decomposed op never reaches a lowering, so leave it whole where `keep` says so."""
+    decompose = decomposition.decompositions[op]
+
+    def unless_kept(*args: Any, **kwargs: Any) -> Any:
+        return NotImplemented if keep(*args, **kwargs) else decompose(*args, **kwargs)
+
+    decomposition.decompositions[op] = unless_kept
+
+    # Some ops are decomposed earlier still, in place of their autograd formula.
+    if early := op.py_kernels.pop(DispatchKey.Autograd, None):
+
+        @op.py_impl(DispatchKey.Autograd)
+        def autograd_unless_kept(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not keep(x, *args, **kwargs):
+                return early(x, *args, **kwargs)
+            return op._op_dk(DispatchKey.Autograd, x, *args, **kwargs)
+
+
+def _select_after_stock_fusion() -> None:
+    """Race once stock has fused and chosen everything, so that a lost race leaves exactly stock's code.
+
+    The post-fusion pass would do, but it is one slot that users overwrite, and it runs too early.
+    """
+    stock = Scheduler.finalize_multi_template_buffers
+
+    @functools.wraps(stock)
+    def finalize(scheduler: Scheduler) -> None:
+        stock(scheduler)
+        select.settle(scheduler)
+
+    Scheduler.finalize_multi_template_buffers = finalize
+
+
+class _Stamp(CustomGraphModulePass):
+    """Registered for a device that does not exist: it never runs, but its uuid enters every cache key."""
+
+    def __call__(self, gm: torch.fx.GraphModule) -> None:
+        raise AssertionError("no device is named inductor_ext")
+
+    def uuid(self) -> str:
+        return _cache.stamp()
+
+
+def _stamp_cache_keys() -> None:
+    common.init_backend_registration()
+    common.custom_backend_passes["inductor_ext"] = _Stamp()

@@ -1,0 +1,43 @@
+"""Where the code being compiled will run: on a GPU, in Triton's interpreter, or nowhere."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+import torch
+from torch._inductor import config as inductor_config
+
+from . import config
+
+
+class Target(enum.Enum):
+    GPU = enum.auto()
+    INTERPRETER = enum.auto()  # CPU tensors, inside testing.interpreter()
+    TEXT = enum.auto()  # fake CUDA tensors, inside testing.generated_code()
+
+
+current = Target.GPU
+
+
+@contextlib.contextmanager
+def compiling_for(target: Target) -> Iterator[None]:
+    global current
+    previous, current = current, target
+    try:
+        yield
+    finally:
+        current = previous
+
+
+def serves(device: torch.device) -> bool:
+    """Whether ops on this device get our lowerings. Everything else compiles as in stock."""
+    if config.mode == "off":
+        return False
+    if device.type == "cpu":
+        return current is Target.INTERPRETER
+    return device.type == "cuda" and torch.version.hip is None and inductor_config.cuda_backend == "triton"
+
+
+def forced() -> bool:
+    """Whether the vendor's kernel is out of the running. The interpreter exists to run ours."""
+    return config.mode == "force" or current is Target.INTERPRETER

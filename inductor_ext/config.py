@@ -1,0 +1,67 @@
+"""Every setting. They are process-wide, and are read when a graph is compiled."""
+
+import contextlib as _contextlib
+import os as _os
+import sys as _sys
+import types as _types
+import typing as _t
+
+__all__ = ["effort", "mode", "patch"]
+
+_VALID = {"mode": ("auto", "off", "force"), "effort": ("none", "quick", "full")}
+
+
+def _checked(name: str, value: _t.Any, source: str) -> _t.Any:
+    if name in _VALID and value not in _VALID[name]:
+        raise ValueError(f"{source} must be one of {', '.join(map(repr, _VALID[name]))}, not {value!r}")
+    return value
+
+
+def _from_environment(name: str, default: str) -> str:
+    variable = f"INDUCTOR_EXT_{name.upper()}"
+    return _checked(name, _os.environ.get(variable, "").strip().lower() or default, variable)
+
+
+#: "auto": ours where it is faster. "off": stock code. "force": ours wherever a template accepts the problem.
+mode: str = _from_environment("mode", "auto")
+
+#: "none": choose by the cost model alone. "quick": time its best few. "full": time every candidate.
+effort: str = _from_environment("effort", "quick")
+
+# Private, for tests and tuning: a regular expression that a candidate's name must match.
+_only: str = ""
+
+_SETTINGS = ("mode", "effort", "_only")
+
+
+def _require_setting(name: str) -> None:
+    if name not in _SETTINGS:
+        raise AttributeError(f"inductor_ext.config has no setting {name!r}; it has {' and '.join(_VALID)}")
+
+
+@_contextlib.contextmanager
+def patch(
+    settings: str | _t.Mapping[str, _t.Any] | None = None, value: _t.Any = None, /, **more: _t.Any
+) -> _t.Iterator[None]:
+    """Change settings inside a `with` block or a decorated function.
+
+    The forms are Inductor's: `patch(mode="off")`, `patch("mode", "off")` and `patch({"mode": "off"})`.
+    """
+    changes = {**({settings: value} if isinstance(settings, str) else settings or {}), **more}
+    module = _sys.modules[__name__]
+    with _contextlib.ExitStack() as undo:
+        for name, new in changes.items():
+            _require_setting(name)
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, new)
+        yield
+
+
+class _Settings(_types.ModuleType):
+    def __setattr__(self, name: str, value: _t.Any) -> None:
+        if not name.startswith("__"):
+            _require_setting(name)
+        super().__setattr__(name, _checked(name, value, f"inductor_ext.config.{name}"))
+
+
+_sys.modules[__name__].__class__ = _Settings

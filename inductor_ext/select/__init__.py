@@ -1,0 +1,10 @@
+"""Chooses between our templates and stock's kernels: rank, race, verify, remember.
+
+A lowering lets stock lower its op, and `enter`s the result. When stock has fused the whole graph,
+`settle` replaces the kernels that one of ours beats.
+"""
+
+from .ledger import enter, leave_to_stock
+from .settlement import settle
+
+__all__ = ["enter", "leave_to_stock", "settle"]

@@ -1,0 +1,58 @@
+"""What the lowerings of one graph leave for its scheduler."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+
+from inductor_ext.report import Decision
+from inductor_ext.templates.strategy import Problem, Strategy
+
+#: From a kernel's operands and output, once their strides are final. May raise `Refusal`.
+ProblemFactory = Callable[[Sequence[ir.IRNode], ir.Buffer], Problem]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    op: str
+    summary: str
+    problem: ProblemFactory
+    strategies: Sequence[Strategy]
+
+
+@dataclasses.dataclass
+class Ledger:
+    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    """By the name of the output buffer."""
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
+
+
+_ledgers: "weakref.WeakKeyDictionary[Any, Ledger]" = weakref.WeakKeyDictionary()
+
+
+def _current() -> Ledger:
+    return _ledgers.setdefault(V.graph, Ledger())
+
+
+def take() -> Ledger:
+    return _ledgers.pop(V.graph, Ledger())
+
+
+def enter(
+    result: Any, op: str, summary: str, problem: ProblemFactory, strategies: Sequence[Strategy]
+) -> None:
+    """Have the kernel that stock lowered to `result` race against `strategies`."""
+    while isinstance(result, ir.MutableBox):
+        result = result.data
+    if isinstance(result, ir.ExternKernelOut | ir.TemplateBuffer):
+        # One lowering may hand its op on to another. The inner one knows what the kernel computes.
+        _current().entries.setdefault(result.get_name(), Entry(op, summary, problem, strategies))
+    else:
+        leave_to_stock(op, summary, "stock rewrites it into other ops")
+
+
+def leave_to_stock(op: str, summary: str, reason: str) -> None:
+    _current().decisions.append(Decision(op, summary, winner="stock", ours=False, reason=reason))

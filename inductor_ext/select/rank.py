@@ -1,0 +1,56 @@
+"""The choices for a site, best first by the cost model."""
+
+import re
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.select_algorithm import TritonTemplateCaller
+
+from inductor_ext import config
+from inductor_ext.templates.kernel import TemplateKernel
+from inductor_ext.templates.strategy import Config, Refusal
+
+from .site import Site
+
+_SHORTLIST = {"none": 2, "quick": 6, "full": None}  # under "none" the second stands in if the first fails
+_MODEL_ERROR = 1.5  # a strategy's best is worth timing while its estimate is within this factor of the best
+
+
+class Choice(TritonTemplateCaller):
+    """One config at one site, with the site's epilogue inside."""
+
+    def __init__(self, site: Site, strategy: str, config: Config) -> None:
+        # The direct base class would want a benchmark request for the kernel without its epilogue.
+        ir.ChoiceCaller.__init__(self, config.name, site.operands, site.buffer.layout, config.name)
+        self.site, self.strategy, self.config = site, strategy, config
+        self.mutated_inputs = self.allowed_prologue_inps = None
+
+    def make_kernel_render(self, output: ir.Buffer, hint_override: Any = None) -> tuple[TemplateKernel, Any]:
+        kernel = TemplateKernel(self.site.problem, self.site.epilogue, self.config, self.input_nodes, output)
+        return kernel, kernel.render_config
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
+    """The choices that the effort allows, and each strategy's reason if it offers none."""
+    choices, refusals = [], {}
+    for strategy in site.entry.strategies:
+        try:
+            offered = strategy.configs(site.problem, site.epilogue)
+            if not offered:
+                raise Refusal("no tile fits in shared memory")
+            offered = [c for c in offered if site.epilogue.suits(c.constants["BLOCK_N"])]
+            if not offered:
+                raise Refusal("its tiles straddle the columns at which the result is split")
+            choices += [Choice(site, strategy.NAME, c) for c in offered if re.search(config._only, c.name)]
+        except Refusal as refusal:
+            refusals[strategy.NAME] = str(refusal)
+    choices.sort(key=lambda choice: choice.config.cycles)
+    leaders: dict[str, Choice] = {}
+    for choice in choices:
+        if choice.config.cycles <= _MODEL_ERROR * choices[0].config.cycles:
+            leaders.setdefault(choice.strategy, choice)
+    shortlist = list(dict.fromkeys([*leaders.values(), *choices]))[: _SHORTLIST[config.effort]]
+    return [choice for choice in choices if choice in shortlist], refusals

@@ -1,0 +1,88 @@
+"""Times rivals against each other.
+
+Inductor's timer takes each rival's minimum at a different moment, so the drift of the GPU's clock decides
+close races. Here the rivals take turns in random order, and the median counts. The GPU is kept waiting
+while a turn is queued, so the host's speed shows in the host's time and nowhere else.
+"""
+
+import dataclasses
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+_TURN = 300.0  # microseconds of work that a turn aims for
+MOST_LAUNCHES = 8  # in a turn
+_CYCLES_PER_MICROSECOND = 2000  # no GPU is much faster, and a longer wait does no harm
+
+Launch = Callable[[], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Microseconds for one launch."""
+
+    warm: float
+    """On the GPU, with all operands as recently used as can be."""
+    cold: float
+    """On the GPU, with the weights out of the L2 cache."""
+    host: float
+
+    @property
+    def gpu(self) -> float:
+        return (self.warm + self.cold) / 2
+
+    def scaled(self, factor: float) -> "Timing":
+        return Timing(self.warm * factor, self.cold * factor, self.host)
+
+
+def measure(rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int) -> dict[str, Timing]:
+    """Each rival comes as one launch per copy of the weights. `evict` empties L2; None if size alone does."""
+    first = {name: _first_look(launches[0]) for name, launches in rivals.items()}
+    count = max(1, min(MOST_LAUNCHES, round(_TURN / min(gpu for gpu, _ in first.values()))))
+    turns = [(name, cold) for name in rivals for cold in ([False, True] if evict else [False])]
+    events: dict[tuple[str, bool], list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {t: [] for t in turns}
+    host = {name: seconds for name, (_, seconds) in first.items()}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name, cold in order.sample(turns, len(turns)):
+            warm_up, *timed = rivals[name][: count + 1] if cold else [rivals[name][0]] * (count + 1)
+            gpu, lag = first[name]
+            if cold and evict:
+                evict()
+            if gpu < 3 * lag:
+                torch.cuda._sleep(int(2 * (count + 3) * lag * _CYCLES_PER_MICROSECOND))
+            warm_up()
+            start, end, spent = _queue(timed)
+            events[name, cold].append((start, end))
+            host[name] = min(host[name], spent)
+        end.synchronize()
+    median = {turn: statistics.median(a.elapsed_time(b) for a, b in pairs) for turn, pairs in events.items()}
+    per_launch = 1000 / count
+    return {
+        name: Timing(median[name, False] * per_launch, median[name, bool(evict)] * per_launch, host[name])
+        for name in rivals
+    }
+
+
+def _queue(launches: Sequence[Launch]) -> tuple[torch.cuda.Event, torch.cuda.Event, float]:
+    """The events round the launches, and the host's microseconds for each launch."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    before = time.perf_counter()
+    for launch in launches:
+        launch()
+    spent = time.perf_counter() - before
+    end.record()
+    return start, end, spent * 1e6 / len(launches)
+
+
+def _first_look(launch: Launch) -> tuple[float, float]:
+    """Rough microseconds on the GPU and on the host."""
+    launch()  # loads the kernel, and tunes it if it is stock's
+    torch.cuda._sleep(400 * _CYCLES_PER_MICROSECOND)
+    start, end, spent = _queue([launch, launch])
+    end.synchronize()
+    return max(start.elapsed_time(end) * 500, 1.0), spent
