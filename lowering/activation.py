@@ -1,0 +1,26 @@
+"""sigmoid and tanh with 16-bit results. GELU and SiLU arrive decomposed: see `rewrites.activation`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import make_pointwise
+
+from inductor_ext import _target
+from inductor_ext.templates.parts import activations, maths
+
+aten = torch.ops.aten
+
+
+def _lower(cheap: Callable[[Any], Any], stock: Callable[..., Any], x: Any) -> Any:
+    if isinstance(x, ir.TensorBox) and x.get_dtype() in maths.HALVES and _target.serves(x.get_device()):
+        return make_pointwise(cheap)(x)
+    return stock(x)
+
+
+LOWERINGS = {
+    aten.sigmoid.default: functools.partial(_lower, activations.sigmoid),
+    aten.tanh.default: functools.partial(_lower, activations.tanh),
+}

@@ -1,0 +1,1 @@
+"""Graph patterns, one module each."""

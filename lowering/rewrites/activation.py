@@ -1,0 +1,62 @@
+"""GELU and SiLU with 16-bit results, found again in their decompositions.
+
+before:  (x * 0.5 * (erf(x * 0.707) + 1)).to(bfloat16)
+after:   cheap_gelu(x).to(bfloat16)
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import make_pointwise
+from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match, PatternExpr
+
+from inductor_ext import _target
+from inductor_ext.templates.parts import activations, maths
+
+aten = torch.ops.aten
+
+
+def _call(op: Any) -> Callable[..., PatternExpr]:
+    return lambda *args: CallFunction(op, *args)
+
+
+_add, _mul, _div = map(_call, (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor))
+_erf, _tanh, _exp, _neg = map(
+    _call, (aten.erf.default, aten.tanh.default, aten.exp.default, aten.neg.default)
+)
+_x = KeywordArg("x")
+_cubic = _add(_x, _mul(_mul(_mul(_x, _x), _x), 0.044715))
+
+_FORMS = {
+    activations.gelu: _mul(_mul(_x, 0.5), _add(_erf(_mul(_x, 0.7071067811865476)), 1)),
+    activations.gelu_tanh: _mul(_mul(_x, 0.5), _add(_tanh(_mul(_cubic, 0.7978845608028654)), 1)),
+    activations.silu: _div(_x, _add(_exp(_neg(_x)), 1)),
+}
+
+
+def _applies(match: Match) -> bool:
+    x = match.kwargs["x"].meta["val"]
+    return (
+        match.kwargs["dtype"] in maths.HALVES
+        and x.dtype == torch.float32
+        and _target.serves(x.device)
+        # A pattern does not see keyword arguments that it does not name, such as add's alpha.
+        and not any(node.kwargs for node in match.nodes)
+    )
+
+
+def _rewrite(cheap: Callable[[Any], Any], form: PatternExpr) -> tuple[PatternExpr, Any, Any]:
+    def lower(match: Match, x: ir.TensorBox, dtype: torch.dtype) -> ir.TensorBox:
+        return make_pointwise(cheap, override_return_dtype=dtype)(x)
+
+    lower.__name__ = cheap.__name__
+    return (
+        CallFunction(torch.ops.prims.convert_element_type.default, form, KeywordArg("dtype")),
+        _applies,
+        lower,
+    )
+
+
+REWRITES = [_rewrite(cheap, form) for cheap, form in _FORMS.items()]

@@ -1,0 +1,56 @@
+"""hardshrink and its gradient.
+
+Stock compares an unrounded value with an unrounded lambda. Eager rounds both to the tensor's dtype, and
+at a jump the difference is the whole value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import broadcast_tensors, make_pointwise
+from torch._inductor.virtualized import ops
+
+from inductor_ext import _target, select
+from inductor_ext.templates.parts import maths
+
+from .scalars import as_element
+
+aten = torch.ops.aten
+
+
+def _zero_inside(op: str, value: ir.TensorBox, x: ir.TensorBox, lambd: Any) -> ir.TensorBox | None:
+    """`value`, but 0 where |x| <= lambd. NaN is outside. None if the op must go to ATen."""
+    dtype = x.get_dtype()
+    if not _target.serves(x.get_device()):
+        return None
+    bound = as_element(lambd, dtype) if dtype in maths.FLOATS and value.get_dtype() == dtype else None
+    if bound is None:
+        select.leave_to_stock(
+            op, f"lambda={lambd} {dtype}", "needs a constant lambda that fits a float dtype"
+        )
+        return None
+
+    def shrink(value: Any, x: Any) -> Any:
+        inside = ops.le(ops.abs(maths.round_to(x, dtype)), ops.constant(bound, dtype))
+        return ops.where(inside, ops.constant(0, dtype), value)
+
+    return make_pointwise(shrink)(*broadcast_tensors(value, x))
+
+
+def _hardshrink(stock: Callable[..., Any], x: ir.TensorBox, lambd: Any = 0.5) -> Any:
+    result = _zero_inside("hardshrink", x, x, lambd)
+    return stock(x, lambd) if result is None else result
+
+
+def _hardshrink_backward(stock: Callable[..., Any], grad: ir.TensorBox, x: ir.TensorBox, lambd: Any) -> Any:
+    result = _zero_inside("hardshrink_backward", grad, x, lambd)
+    return stock(grad, x, lambd) if result is None else result
+
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {
+    aten.hardshrink.default: _hardshrink,
+    aten.hardshrink_backward.default: _hardshrink_backward,
+}
+KEPT_WHOLE = {aten.hardshrink.default: lambda x, lambd=0.5: _target.serves(x.device)}
