@@ -1,0 +1,38 @@
+"""With a GPU the tests run on it. Without one they run in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+for variable in ("INDUCTOR_EXT_MODE", "INDUCTOR_EXT_EFFORT"):
+    os.environ.pop(variable, None)
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter") and torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    from torch._inductor import config
+
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    # Padding would change the problem that a test sets, on some runs and not on others.
+    with config.patch(fx_graph_cache=False, shape_padding=False):
+        yield

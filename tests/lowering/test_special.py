@@ -1,0 +1,129 @@
+import mpmath
+import pytest
+import torch
+from support import (
+    DEVICE,
+    INF,
+    NAN,
+    assert_same,
+    bf16,
+    compiled,
+    every_value,
+    f16,
+    f32,
+    f64,
+    launches,
+    matches_eager,
+    meta,
+    ulps,
+)
+from support import quarters as q
+
+from inductor_ext import config, testing
+
+ROOT = 1.4616321449683623
+
+
+def ranges(dtype, count=400):
+    def between(low, high):
+        return low + (high - low) * torch.rand(count, dtype=f64)
+
+    def signs():
+        return torch.randint(2, (count,)) * 2 - 1
+
+    largest, digits = (37, 6) if dtype == f32 else (300, 14)
+    return {
+        "tiny": signs() * 10 ** between(-largest, -3),
+        "below 1": between(0, 1),
+        "round the root": between(1, 2),
+        "at the root": ROOT + signs() * 10 ** between(-digits - 1, -2),
+        "small": between(2, 10),
+        "large": 10 ** between(1, 6),
+        "huge": 10 ** between(6, largest),
+        "negative": between(-10, 0),
+        "far negative": -(10 ** between(1, 5)),
+        "beside the poles": -torch.randint(1, 9, (count,)) + signs() * 10 ** between(-digits + 1, -2),
+    }
+
+
+def exact_digamma(x):
+    """As a float64 and its remainder."""
+    with mpmath.workdps(50):
+        values = [mpmath.digamma(mpmath.mpf(value)) for value in x.tolist()]
+        pairs = [(float(value), float(value - float(value))) for value in values]
+    return torch.tensor(pairs, dtype=f64, device=DEVICE).unbind(1)
+
+
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_no_worse_than_eager_in_any_range(dtype):
+    """Errors are relative, and absolute below 1 among the negative roots. Within 1 ulp counts as a tie."""
+    inputs = {name: x.to(DEVICE, dtype) for name, x in ranges(dtype).items()}
+    inputs = {name: x[(x > 0) | (x != x.round())] for name, x in inputs.items()}
+    results = compiled(torch.digamma, torch.cat([*inputs.values()])).split([len(x) for x in inputs.values()])
+    worse = {}
+    for (name, x), got in zip(inputs.items(), results, strict=True):
+        exact, remainder = exact_digamma(x)
+        scale = torch.where(x < 0, exact.abs().clamp_min(1), exact.abs()) * torch.finfo(dtype).eps
+        ours, eager = (
+            ((y.double() - exact - remainder).abs() / scale).max().item() for y in (got, x.digamma())
+        )
+        if not ours <= max(eager, 1):
+            worse[name] = (ours, eager)
+    assert worse == {}
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16])
+def test_every_16_bit_value(dtype):
+    x = every_value(dtype)
+    got, exact = compiled(torch.digamma, x), x.cpu().double().digamma().to(DEVICE)
+    finite = exact.to(dtype).isfinite()
+    assert_same(got[~finite], exact.to(dtype)[~finite])
+    assert ulps(got, exact, dtype)[finite].max() <= 0.6
+
+
+@pytest.mark.parametrize("dtype", [f16, f32, f64])
+def test_poles_and_special_values(dtype):
+    values = [0.0, -0.0, -1.0, -37.0, -6e4, INF, -INF, NAN, 1.0]
+    matches_eager(lambda x: torch.digamma(x) * 2, lambda: (torch.tensor(values, device=DEVICE, dtype=dtype),))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool])
+def test_integer_input(dtype):
+    matches_eager(torch.digamma, lambda: (torch.arange(-3, 6, device=DEVICE).to(dtype),))
+
+
+SPELLINGS = {
+    "digamma": torch.digamma,
+    "digamma_": lambda x: x.clone().digamma_(),
+    "psi": torch.special.psi,
+    "polygamma": lambda x: torch.polygamma(0, x),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_is_triton_code_alone_and_fused(name):
+    fn = SPELLINGS[name]
+    with config.patch(mode="force"):
+        code = testing.generated_code(lambda x, w: (fn(x), fn(x @ w)), meta(64, 32), meta(32, 48))
+    assert sorted(launches(code)) == ["pointwise", "template"]
+
+
+def test_other_orders_stay_with_aten():
+    assert launches(testing.generated_code(lambda x: torch.polygamma(1, x), meta(64))) == ["polygamma"]
+
+
+def test_as_an_epilogue_with_poles_among_the_products():
+    (decision,) = matches_eager(lambda a, b: torch.digamma(a @ b), lambda: (q(40, 32), q(32, 48)))
+    assert decision.fused == ("digamma",)
+
+
+def test_strided_targets():
+    def fn(x, out):
+        torch.digamma(x, out=out[:, ::2])
+        return x.t()[1:].digamma_()
+
+    matches_eager(fn, lambda: (q(6, 5, dtype=f32) + 2, q(6, 10, dtype=f32)), fullgraph=False)
+
+
+def test_an_empty_tensor():
+    matches_eager(torch.digamma, lambda: (q(0, 5),))

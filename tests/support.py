@@ -1,0 +1,119 @@
+"""What the tests share."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import inductor_ext
+from inductor_ext import config, testing
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+NAN, INF = float("nan"), float("inf")
+
+
+def quarters(*shape, dtype=f16):
+    """Random multiples of 1/4 in [-1, 1], whose sums of products are exact in float32 and TF32."""
+    return torch.randint(-4, 5, shape, device=DEVICE, dtype=dtype).mul_(0.25)
+
+
+def meta(*shape, dtype=bf16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@contextlib.contextmanager
+def decisions():
+    """Gives a list that, after the block, holds the decisions made in it."""
+    made, before = [], len(inductor_ext.report())
+    yield made
+    made += inductor_ext.report()[before:]
+
+
+@contextlib.contextmanager
+def forced(only=""):
+    """Compile with our kernels, those whose name matches `only` if it is given. Gives the decisions."""
+    backend = testing.interpreter() if DEVICE == "cpu" else contextlib.nullcontext()
+    with backend, config.patch(mode="force", effort="none", _only=only), decisions() as made:
+        yield made
+
+
+def compiled(fn, *args, **options):
+    """The result of `fn` through our kernels."""
+    with forced():
+        return torch.compile(fn, **{"fullgraph": True, "dynamic": False, **options})(*args)
+
+
+def assert_same(got, wanted, **tolerance):
+    """Values, dtypes, and the strides of dimensions longer than 1."""
+    torch.testing.assert_close(got, wanted, equal_nan=True, **tolerance)
+    for left, right in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
+        if isinstance(left, torch.Tensor) and left.numel():
+            assert [s for s, n in zip(left.stride(), left.shape, strict=True) if n > 1] == [
+                s for s, n in zip(right.stride(), right.shape, strict=True) if n > 1
+            ]
+
+
+def matches_eager(fn, make_calls, only="", backward=False, **options):
+    """Compare results, arguments afterwards and gradients, call by call on one compiled function.
+
+    `make_calls()` gives a tuple of arguments or a list of such tuples. Returns the decisions.
+    """
+
+    def run(fn):
+        torch.manual_seed(0)
+        calls, seen = make_calls(), []
+        for args in calls if isinstance(calls, list) else [calls]:
+            result = fn(*args)
+            if backward:
+                result.backward(torch.ones_like(result))
+            seen.append((result, args, [arg.grad for arg in args if backward]))
+        return seen
+
+    wanted = run(fn)
+    with forced(only) as made:
+        got = run(torch.compile(fn, **{"fullgraph": True, **options}))
+    assert_same(got, wanted)
+    return made
+
+
+def assert_within_contract(fn, args, got):
+    """Against float64, our error is at most twice eager's."""
+    exact = fn(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
+    assert (got.double() - exact).norm() <= 2 * (fn(*args).double() - exact).norm()
+
+
+def ulps(got, exact, dtype):
+    """The distance from float64 values, in units of the spacing of `dtype` there."""
+    info = torch.finfo(dtype)
+    spacing = info.eps * torch.exp2(torch.floor(torch.log2(exact.abs().clamp_min(info.tiny))))
+    return (got.double() - exact).abs() / spacing
+
+
+def every_value(dtype):
+    return torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(dtype)
+
+
+def launches(code):
+    """What the wrapper calls, in order: "template", "pointwise", "reduction" or the name of an ATen op."""
+    kinds = {"tem": "template", "poi": "pointwise", "per": "reduction", "red": "reduction"}
+    pattern = (
+        r"^ +(?:\w+ = )?(?:triton_(\w{3})_\w+\.run|extern_kernels\.(\w+)|torch\.ops\.aten\.(\w+)\.\w+)\("
+    )
+    return [kinds.get(kind) or extern or op for kind, extern, op in re.findall(pattern, code, re.M)]
+
+
+def python(*arguments, **environment):
+    """Run a new Python process, and give what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,330 @@
+"""The text of one kernel for each strategy. After a deliberate change, run with EXPECTTEST_ACCEPT=1."""
+
+import re
+
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from support import bf16, f32, meta
+
+from inductor_ext import config, testing
+
+
+def kernel(only, m=1000, dtype=bf16):
+    """Of linear and hardshrink, without the name and the decorator, which differ between torch versions."""
+
+    def fn(x, w, bias):
+        return F.hardshrink(F.linear(x, w, bias))
+
+    shapes = (m, 768), (3072, 768), (3072,)
+    with config.patch(mode="force", _only=only), torch.no_grad():
+        code = testing.generated_code(fn, *(meta(*shape, dtype=dtype) for shape in shapes))
+    body = re.search(r"^def triton_tem\w+(.*?)'''", code, re.M | re.S)[1]
+    return "def kernel" + body.replace("gl.thread_barrier", "gl.barrier")
+
+
+def test_simple():
+    assert_expected_inline(
+        kernel("simple .*x128$", m=3),
+        """\
+def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
+    BLOCK_M: tl.constexpr = 4
+    BLOCK_N: tl.constexpr = 8
+    BLOCK_K: tl.constexpr = 128
+    INDEX: tl.constexpr = tl.int32
+    Bias = arg_Bias
+    A = arg_A
+    B = arg_B
+
+    BATCHES, M, N, K = 1, 3, 3072, 768
+    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    # Every position in a block of K has its own sum, so that threads share out K as well as the tile.
+    sums = tl.zeros((BLOCK_M, BLOCK_K, BLOCK_N), tl.float32)
+    for k0 in range(0, K, BLOCK_K):
+        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+        a = tl.load(arg_A + rows * (768) + ks[None, :] * (1), (rows < 3), other=0.0)
+        b = tl.load(arg_B + ks[:, None] * (1) + cols * (768))
+        sums += a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :]
+    result = (tl.sum(sums, 1) + tl.load(arg_Bias + (cols)).to(tl.float32))
+    tmp0 = result.to(tl.bfloat16).to(tl.float32)
+    tmp1 = tmp0.to(tl.bfloat16)
+    tmp2 = tmp1.to(tl.float32)
+    tmp3 = tl_math.abs(tmp2)
+    tmp4 = tl.full([], 0.5, tl.float32)
+    tmp5 = tmp3 <= tmp4
+    tmp6 = tl.full([], 0.0, tl.float32)
+    tmp7 = tl.where(tmp5, tmp6, tmp0)
+    tl.store(out_ptr1 + (cols + 3072*rows), tmp7, (rows < 3))
+""",
+    )
+
+
+def test_tiled():
+    assert_expected_inline(
+        kernel("tiled 64x64", dtype=f32),
+        """\
+def kernel(arg_A, arg_B, in_ptr2, out_ptr1):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 16
+    INDEX: tl.constexpr = tl.int32
+    A = arg_A
+    B = arg_B
+
+    BATCHES, M, N, K = 1, 1000, 3072, 768
+    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    # Rounding error grows with the length of a sum, so a long one is made of short runs.
+    for first in range(0, K, 256):
+        part = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k0 in range(first, tl.minimum(first + 256, K), BLOCK_K):
+            ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+            a = tl.load(arg_A + rows * (768) + ks[None, :] * (1), (rows < 1000), other=0.0)
+            b = tl.load(arg_B + ks[:, None] * (1) + cols * (768))
+            part = tl.dot(a.to(tl.float32), b.to(tl.float32), part, input_precision="ieee")
+        acc += part
+    result = (acc)
+    tmp1 = tl.load(in_ptr2 + (cols))
+    tmp0 = result
+    tmp2 = tmp1 + tmp0
+    tmp3 = tl_math.abs(tmp2)
+    tmp4 = tl.full([], 0.5, tl.float32)
+    tmp5 = tmp3 <= tmp4
+    tmp6 = tl.full([], 0.0, tl.float32)
+    tmp7 = tl.where(tmp5, tmp6, tmp2)
+    tl.store(out_ptr1 + (cols + 3072*rows), tmp7, (rows < 1000))
+""",
+    )
+
+
+def test_tensor_core():
+    assert_expected_inline(
+        kernel("tensor_core 128x128x64"),
+        """\
+def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    INDEX: tl.constexpr = tl.int32
+    Bias = arg_Bias
+    A = arg_A
+    B = arg_B
+
+    BATCHES, M, N, K = 1, 1000, 3072, 768
+    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k0 in range(0, K, BLOCK_K):
+        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+        a = tl.load(arg_A + rows * (768) + ks[None, :] * (1), (rows < 1000), other=0.0)
+        b = tl.load(arg_B + ks[:, None] * (1) + cols * (768))
+        acc = tl.dot(a, b, acc)
+    result = (acc + tl.load(arg_Bias + (cols)).to(tl.float32))
+    tmp0 = result.to(tl.bfloat16).to(tl.float32)
+    tmp1 = tmp0.to(tl.bfloat16)
+    tmp2 = tmp1.to(tl.float32)
+    tmp3 = tl_math.abs(tmp2)
+    tmp4 = tl.full([], 0.5, tl.float32)
+    tmp5 = tmp3 <= tmp4
+    tmp6 = tl.full([], 0.0, tl.float32)
+    tmp7 = tl.where(tmp5, tmp6, tmp0)
+    tl.store(out_ptr1 + (cols + 3072*rows), tmp7, (rows < 1000))
+""",
+    )
+
+
+def test_persistent():
+    assert_expected_inline(
+        kernel("persistent 128x128x64"),
+        """\
+def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 64
+    INDEX: tl.constexpr = tl.int32
+    Bias = arg_Bias
+    A = arg_A
+    B = arg_B
+
+    BATCHES, M, N, K = 1, 1000, 3072, 768
+    a_blocks = tl.make_tensor_descriptor(arg_A, [1000, 768], [768, 1], [BLOCK_M, BLOCK_K])
+    b_blocks = tl.make_tensor_descriptor(arg_B, [3072, 768], [768, 1], [BLOCK_N, BLOCK_K])
+    out0 = tl.make_tensor_descriptor(out_ptr0, [1000, 3072], [3072, 1], [BLOCK_M, PIECE_N])
+    # The epilogue counts tiles for itself. That lets the next tile's loads start before it.
+    finished = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(tl.program_id(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), tl.num_programs(0), flatten=True):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range((K + BLOCK_K - 1) // BLOCK_K):
+            a = a_blocks.load([top, step * BLOCK_K])
+            b = b_blocks.load([left, step * BLOCK_K]).T
+            acc = tl.dot(a, b, acc)
+
+        finished += tl.num_programs(0)
+        batch, top, left = tiles.locate(finished, M, N, BLOCK_M, BLOCK_N)
+        rows = (top + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
+        # Narrow pieces need fewer registers, and less shared memory on their way out.
+        pieces = tiles.halves(acc)
+        for piece in tl.static_range(BLOCK_N // PIECE_N):
+            edge = left + piece * PIECE_N
+            cols = (edge + tl.arange(0, PIECE_N)[None, :]).to(INDEX)
+            result = (pieces[piece] + tl.load(arg_Bias + (cols)).to(tl.float32))
+            tmp0 = result.to(tl.bfloat16).to(tl.float32)
+            tmp1 = tmp0.to(tl.bfloat16)
+            tmp2 = tmp1.to(tl.float32)
+            tmp3 = tl_math.abs(tmp2)
+            tmp4 = tl.full([], 0.5, tl.float32)
+            tmp5 = tmp3 <= tmp4
+            tmp6 = tl.full([], 0.0, tl.float32)
+            tmp7 = tl.where(tmp5, tmp6, tmp0)
+            out0.store([top, edge], tmp7.to(tl.bfloat16))
+""",
+    )
+
+
+def test_pingpong():
+    assert_expected_inline(
+        kernel("pingpong 128x128x64"),
+        """\
+def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    SLABS: tl.constexpr = 2
+    STAGES: tl.constexpr = 6
+    INDEX: tl.constexpr = tl.int32
+    Bias = arg_Bias
+    A = arg_A
+    B = arg_B
+
+    a_blocks = tma.make_tensor_descriptor(arg_A, [1000, 768], [768, 1], [64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
+    b_blocks = tma.make_tensor_descriptor(arg_B, [3072, 768], [768, 1], [BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
+    a_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES * BLOCK_M // 64, 64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
+    b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
+    full = barriers(STAGES, 1)
+    empty = barriers(STAGES, 1)
+    turn = barriers(2, 1)
+    gl.warp_specialize(
+        [
+            (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
+            (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring, full, empty)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(ring.index(i), count=ARRIVALS)
+    return ring
+
+
+@gluon.jit
+def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring, full, empty):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    SLABS: tl.constexpr = 2
+    STAGES: tl.constexpr = 6
+    INDEX: tl.constexpr = tl.int32
+    BATCHES, M, N, K = 1, 1000, 3072, 768
+    stage = 0
+    phase = 1  # a new barrier counts as having completed this phase: every stage starts empty
+    for tile in range(gl.program_id(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), gl.num_programs(0)):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+        for k0 in range(0, K, BLOCK_K):
+            mbarrier.wait(empty.index(stage), phase)
+            mbarrier.expect(full.index(stage), (BLOCK_M + BLOCK_N) * BLOCK_K * 2)
+            tma.async_copy_global_to_shared(b_blocks, [left, k0], full.index(stage), b_ring.index(stage))
+            for slab in gl.static_range(BLOCK_M // 64):
+                tma.async_copy_global_to_shared(a_blocks, [top + 64 * slab, k0], full.index(stage), a_ring.index(stage * (BLOCK_M // 64) + slab))
+            phase ^= (stage == STAGES - 1).to(gl.int32)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+
+@gluon.jit
+def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, ME: gl.constexpr):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    SLABS: tl.constexpr = 2
+    STAGES: tl.constexpr = 6
+    INDEX: tl.constexpr = tl.int32
+    BATCHES, M, N, K = 1, 1000, 3072, 768
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
+    out0 = tma.make_tensor_descriptor(out_ptr0, [1000, 3072], [3072, 1], [64, BLOCK_N], gl.NVMMASharedLayout.get_default_for([64, BLOCK_N], tl.bfloat16))
+    staging = gl.allocate_shared_memory(tl.bfloat16, out0.block_type.shape, out0.layout)
+    OUT: gl.constexpr = MMA
+    steps = (K + BLOCK_K - 1) // BLOCK_K
+    # The consumers take alternate tiles, so that one's epilogue runs under the other's MMAs.
+    FIRST_SLAB: gl.constexpr = 0
+    position = ME * steps
+    turn_phase = 1 - ME
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), 2 * gl.num_programs(0)):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+        top += 64 * FIRST_SLAB
+        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
+        down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
+        acc0 = gl.zeros((64, BLOCK_N), gl.float32, MMA)
+        rows = (top + 0 + down).to(INDEX)
+        acc0 = gl.broadcast(acc0, tl.load(arg_Bias + (cols)).to(tl.float32))[1]
+        acc1 = gl.zeros((64, BLOCK_N), gl.float32, MMA)
+        rows = (top + 64 + down).to(INDEX)
+        acc1 = gl.broadcast(acc1, tl.load(arg_Bias + (cols)).to(tl.float32))[1]
+
+        stage = position % STAGES
+        phase = position // STAGES & 1
+        previous = stage
+        position = (position + 2 * steps) % (2 * STAGES)
+        mbarrier.wait(turn.index(ME), turn_phase)
+        turn_phase ^= 1
+        for step in range(steps):
+            mbarrier.wait(full.index(stage), phase)
+            b = b_ring.index(stage).permute((1, 0))
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0)
+            issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 1)
+            issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
+            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            acc0, acc1 = hopper.warpgroup_mma_wait(SLABS, (issued0, issued1,))
+            mbarrier.arrive(empty.index(previous), pred=step > 0)
+            previous = stage
+            phase ^= (stage == STAGES - 1).to(gl.int32)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+        mbarrier.arrive(turn.index(1 - ME))
+        acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
+        mbarrier.arrive(empty.index(previous))
+
+        rounded = (acc0.to(tl.bfloat16), acc1.to(tl.bfloat16),)
+        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
+        for slab in gl.static_range(SLABS):
+            rows = (top + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
+            result = gl.convert_layout(rounded[slab], OUT)
+            tmp0 = result.to(tl.bfloat16).to(tl.float32)
+            tmp1 = tmp0.to(tl.bfloat16)
+            tmp2 = tmp1.to(tl.float32)
+            tmp3 = tl_math.abs(tmp2)
+            tmp4 = tl.full([], 0.5, tl.float32)
+            tmp5 = tmp3 <= tmp4
+            tmp6 = tl.full([], 0.0, tl.float32)
+            tmp7 = tl.where(tmp5, tmp6, tmp0)
+            packed = tmp7.to(tl.bfloat16)
+            tma.store_wait(0)
+            gl.barrier()
+            staging.store(packed)
+            hopper.fence_async_shared()
+            gl.barrier()
+            tma.async_copy_shared_to_global(out0, [top + 64 * slab, left], staging)
+    tma.store_wait(0)
+""",
+    )

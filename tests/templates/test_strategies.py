@@ -1,0 +1,154 @@
+"""Every strategy computes the product, whatever the operands' layout."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_within_contract, bf16, f16, f32, forced, matches_eager
+from support import quarters as q
+
+from inductor_ext import config
+from inductor_ext.select import verify
+
+PINGPONG = pytest.param("pingpong", bf16, marks=pytest.mark.gpu)
+STRATEGIES = [("simple", f16), ("tiled", f32), ("tensor_core", bf16), ("persistent", f16), PINGPONG]
+
+
+def assert_won(made, strategy):
+    if DEVICE == "cuda" and "sm_" in made[0].refusals.get(strategy, ""):
+        pytest.skip(made[0].refusals[strategy])
+    assert [decision.winner.split()[0] for decision in made] == [strategy], made
+
+
+def laid_out(tensor, column_major):
+    return tensor.mT.contiguous().mT if column_major else tensor
+
+
+@pytest.mark.parametrize("b_transposed", [False, True])
+@pytest.mark.parametrize("a_transposed", [False, True])
+@pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)
+def test_ragged_batches_in_each_layout(strategy, dtype, a_transposed, b_transposed):
+    m = 24 if strategy == "simple" else 200
+
+    def operands():
+        a, b = q(2, m, 88, dtype=dtype), q(2, 88, 136, dtype=dtype)
+        return q(2, 1, 136, dtype=dtype), laid_out(a, a_transposed), laid_out(b, b_transposed)
+
+    def fn(bias, a, b):
+        return torch.baddbmm(bias, a, b, alpha=0.5, beta=2).relu()
+
+    assert_won(matches_eager(fn, operands, only=strategy), strategy)
+
+
+@pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)
+def test_error_against_float64(strategy, dtype):
+    def fn(x, w, bias):
+        return F.gelu(F.linear(x, w, bias))
+
+    shapes = (24 if strategy == "simple" else 150, 1104), (72, 1104), (72,)
+    args = tuple((torch.randn(shape, device=DEVICE) / 5).to(dtype) for shape in shapes)
+    with forced(strategy) as made:
+        got = torch.compile(fn)(*args)
+    assert_won(made, strategy)
+    assert_within_contract(fn, args, got)
+
+
+@pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)
+def test_a_dynamic_batch_behind_a_view(strategy, dtype):
+    def calls():
+        w, bias = q(24, 72, dtype=dtype), q(24, dtype=dtype)
+        inputs = [(q(batch, 9, 72, dtype=dtype), q(batch, 9, 24, dtype=dtype)) for batch in (4, 31, 2)]
+        for tensor in inputs[0]:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return [(x, w, bias, residual) for x, residual in inputs]
+
+    made = matches_eager(
+        lambda x, w, bias, residual: F.linear(x, w, bias).relu() + residual, calls, only=strategy
+    )
+    assert_won(made, strategy)
+    assert made[0].fused == ("relu", "add")
+
+
+@pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)
+def test_an_epilogue_with_every_kind_of_access(strategy, dtype):
+    def fn(a, b, scalar, column, row, keep):
+        product = a @ b
+        scaled = torch.where(keep, product.float() * scalar + column, row)
+        return product, scaled, scaled > 0, product + torch.arange(24, device=a.device, dtype=a.dtype)
+
+    def operands():
+        small = [q(*shape, dtype=f32) for shape in ((), (72, 1), (24,))]
+        return q(72, 40, dtype=dtype), q(40, 24, dtype=dtype), *small, q(72, 24) > 0
+
+    made = matches_eager(fn, operands, only=strategy)
+    assert_won(made, strategy)
+    assert {"where", "gt", "arange"} <= set(made[0].fused)
+
+
+@pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)
+def test_a_result_split_by_columns(strategy, dtype):
+    def fn(x, w, bias, other):
+        first, _, second, third = (x @ w).add(bias[None, None])[0].split([128, 64, 64, 128], -1)
+        heads = third.unflatten(-1, (4, 32)).transpose(0, 1).contiguous()
+        return first.relu(), second * other, heads
+
+    def operands():
+        return q(200, 24, dtype=dtype), q(24, 384, dtype=dtype), q(384, dtype=dtype), q(200, 64, dtype=dtype)
+
+    made = matches_eager(fn, operands, only=strategy)
+    assert_won(made, strategy)
+    assert not [reason for reason in made[0].refusals if reason.startswith("fusing")]
+
+
+@pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES[:3])
+def test_operands_with_no_unit_stride(strategy, dtype):
+    def operands():
+        return q(31, 3 * 45, dtype=dtype)[:, 1::3], q(2 * 45, 2 * 37, dtype=dtype)[::2, ::2]
+
+    # The slices are taken inside, or Inductor would copy them for cuBLAS.
+    assert_won(matches_eager(lambda a, b: a[1:] @ b[:, 2:], operands, only=strategy), strategy)
+
+
+@contextlib.contextmanager
+def tf32(allowed):
+    previous = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = previous
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["tensor_core", "persistent"])
+def test_tf32_is_as_accurate_as_cublas(strategy):
+    args = torch.randn(520, 1024, device=DEVICE), torch.randn(1024, 264, device=DEVICE)
+    with tf32(True):
+        with forced(strategy) as made:
+            got = torch.compile(torch.mm)(*args)
+        assert_won(made, strategy)
+        assert_within_contract(torch.mm, args, got)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [bf16, f32])
+@pytest.mark.parametrize("residual", [False, True])
+def test_every_config_agrees_with_cublas(residual, dtype, monkeypatch):
+    """Enough tiles that every persistent program takes several. Outputs start as NaN."""
+    verdicts, agrees = {}, verify.agrees
+    monkeypatch.setattr(
+        verify, "agrees", lambda site, ours, *rest: verdicts.update({ours.name: agrees(site, ours, *rest)})
+    )
+
+    def fn(x, w, bias, other):
+        return F.linear(x, w, bias).relu() + (other if residual else 1)
+
+    args = [q(*shape, dtype=dtype) for shape in ((20001, 328), (1000, 328), (1000,), (20001, 1000))]
+    with forced() as made, config.patch(effort="full"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.compile(fn)(*args)
+    assert not [reason for reason in made[0].refusals.values() if "did not build" in reason]
+    assert len(verdicts) >= 7
+    assert [name for name, agreed in verdicts.items() if not agreed] == []

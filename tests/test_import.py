@@ -1,0 +1,58 @@
+import importlib
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import decisions, launches, meta, python
+from torch._inductor.lowering import lowerings
+
+import inductor_ext
+from inductor_ext import _version, config, testing
+
+
+@pytest.mark.parametrize("version", ["2.10.0", "2.15.0a0+git1234", "3.0.0"])
+def test_another_torch_gets_the_range(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(
+        ImportError, match=f"supports torch 2.11 through 2.14, but torch {re.escape(version)} is"
+    ):
+        _version.check_torch()
+
+
+def test_importing_twice_registers_once():
+    before = lowerings[torch.ops.aten.mm.default]
+    importlib.reload(inductor_ext)
+    assert lowerings[torch.ops.aten.mm.default] is before
+
+
+CPU_GRAPH = """
+import re, sys, torch, torch.nn.functional as F
+from torch._inductor.graph import GraphLowering
+if sys.argv[1:]:
+    import inductor_ext
+assert not torch.cuda.is_initialized()
+def show(graph):
+    sys.exit(print(re.sub(r"# kernel path.*", "", graph.codegen()[0].value)))
+GraphLowering.compile_to_module = show
+fn = lambda a, b: F.hardshrink(F.gelu(a @ b), 0.3).digamma().sigmoid() + torch.linspace(0, 1, 40)
+torch.compile(fn)(torch.ones(40, 40).bfloat16().requires_grad_(), torch.ones(40, 40).bfloat16())
+"""
+
+
+def test_the_import_leaves_cuda_and_cpu_graphs_alone(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor compiles C++ to find out
+    stock = python("-c", CPU_GRAPH)
+    assert "extern_kernels.mm" in stock
+    assert python("-c", CPU_GRAPH, "with the import") == stock
+
+
+def test_off_gives_stock_code():
+    def fn(a, b):
+        return F.gelu(a @ b).digamma()
+
+    with config.patch(mode="off"), decisions() as made:
+        code = testing.generated_code(fn, meta(4096, 512), meta(512, 4096))
+    assert launches(code) == ["mm", "pointwise", "digamma"]
+    assert "libdevice.erf" in code
+    assert made == []

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from support import launches, meta, python
+
+from inductor_ext import config, testing
+
+
+def test_a_module_is_left_as_it_was():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU(), torch.nn.Linear(48, 40)).half()
+    with config.patch(mode="force"), torch.no_grad():
+        assert launches(testing.generated_code(model, torch.ones(4, 16, 32).half())) == ["template"] * 2
+    assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+def test_each_call_gets_its_own_architecture():
+    available = torch.cuda.is_available()
+    with config.patch(mode="force"):
+        codes = [
+            testing.generated_code(torch.mm, meta(4096, 4096), meta(4096, 4096), arch=a)
+            for a in ("sm_80", "sm_90")
+        ]
+    assert ["cc=80" in code for code in codes] == [True, False]
+    assert ["make_tensor_descriptor" in code for code in codes] == [False, True]
+    assert torch.cuda.is_available() == available
+
+
+def test_an_unknown_architecture():
+    with pytest.raises(ValueError, match="arch must be one of 'sm_80'"):
+        testing.generated_code(torch.relu, meta(4), arch="h100")
+
+
+def test_the_interpreter_names_the_variable_that_it_needs():
+    program = """if True:
+        from inductor_ext.testing import interpreter
+        try:
+            interpreter().__enter__()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "TRITON_INTERPRET=1" in python("-c", program, TRITON_INTERPRET="0")
