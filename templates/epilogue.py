@@ -60,7 +60,8 @@ class Epilogue:
     @staticmethod
     def of(output: Matrix, parts: Sequence[Part], unneeded: Sequence[str]) -> "Epilogue":
         """`unneeded` names the buffers that nothing reads but these parts."""
-        loads, stores, instructions = [], [Access(output.buffer, output.index, output.size)], 0.0
+        loads: list[Access] = []
+        stores, instructions = [Access(output.buffer, output.index, output.size)], 0.0
         for part in parts:
             trace = Trace.of(part.steps)
             for found, accesses in ((trace.loads, loads), (trace.stores.items(), stores)):

@@ -181,7 +181,9 @@ class TemplateKernel(TritonTemplateKernel):
             result = self.cse.generate(self.compute, value, dtype=torch.float32, shape=_TILE)
             ops.store(output.buffer, output.index, result)
             for part in self.epilogue.parts:
-                with self._inside(part, result) if part in self.epilogue.windows else contextlib.nullcontext():
+                with (
+                    self._inside(part, result) if part in self.epilogue.windows else contextlib.nullcontext()
+                ):
                     for step in part.steps:
                         step.node.codegen([list(step.indices), []])
             self.codegen_body()

@@ -33,11 +33,15 @@ def within(index: sympy.Expr, variables: Sequence[sympy.Symbol], sizes: Sequence
     def stays_below(value: sympy.Expr, limit: sympy.Expr) -> bool:
         terms = sympy.expand(value).as_coefficients_dict()
         rising = all(term in (1, *ranges) and factor >= 0 for term, factor in terms.items())
-        return rising and sizevars.statically_known_lt(value.subs({v: n - 1 for v, n in ranges.items()}), limit)
+        return rising and sizevars.statically_known_lt(
+            value.subs({v: n - 1 for v, n in ranges.items()}), limit
+        )
 
     # Inductor bounds single variables only. Views of views leave sums of them under a division.
     index = sizevars.simplify_with_ranges(sympy.sympify(index), ranges)
-    index = index.replace(FloorDiv, lambda x, step: sympy.S.Zero if stays_below(x, step) else FloorDiv(x, step))
+    index = index.replace(
+        FloorDiv, lambda x, step: sympy.S.Zero if stays_below(x, step) else FloorDiv(x, step)
+    )
     return index.replace(
         ModularIndexing,
         lambda x, step, n: FloorDiv(x, step) if stays_below(x, step * n) else ModularIndexing(x, step, n),

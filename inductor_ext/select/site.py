@@ -68,7 +68,8 @@ class Site:
 def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode) -> tuple[str, ...]:
     """The ATen ops that `nodes` came from, as the model called them, apart from views and casts."""
     origins = OrderedSet(origin for node in nodes for origin in node.node.origins) - after.node.origins
-    ops = [origin.meta.get("original_aten", origin.target) for origin in sorted(origins)]
+    working = [origin for origin in sorted(origins) if not getattr(origin.target, "is_view", False)]
+    ops = [origin.meta.get("original_aten", origin.target) for origin in working]
     names = [op.overloadpacket.__name__ for op in ops if hasattr(op, "overloadpacket") and not op.is_view]
     hidden = {"_unsafe_view", "convert_element_type", "_to_copy"}
     return tuple(dict.fromkeys(name for name in names if name not in hidden))
@@ -118,7 +119,8 @@ class Planner:
         )
 
     def _pointwise_readers(self, name: str, own: BaseSchedulerNode) -> list[BaseSchedulerNode]:
-        users = {self._owner.get(user.get_name()) for user in self._scheduler.name_to_buf[name].users}
+        names = {user.get_name() for user in self._scheduler.name_to_buf[name].users}
+        users = {self._owner[user] for user in names & self._owner.keys()}
         readers = [
             kernel
             for kernel in users - {own, *self._planned}

@@ -35,3 +35,15 @@ def halves(tile: tl.tensor) -> tuple:
 def to_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores would truncate, which more than doubles the error of cuBLAS, which rounds."""
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def round_now(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round to 16 bits, two to a register, at this very point.
+
+    The compiler would put off each rounding until its use, and so keep the whole accumulator alive.
+    """
+    PAIR: tl.constexpr = (
+        "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    )
+    return tl.inline_asm_elementwise(PAIR, "=r,f,f", [x], dtype.value, is_pure=False, pack=2)

@@ -19,7 +19,12 @@ def residual(x, w, bias, other):
     return torch.baddbmm(bias, x, w) + other
 
 
+def split(x, w, bias):
+    return [third * 2 for third in F.linear(x, w, bias).chunk(3, -1)]
+
+
 PROBLEMS = {
+    "split": (split, meta(8192, 768), meta(2304, 768), meta(2304)),
     "activation": (activation, meta(8192, 768), meta(3072, 768), meta(3072)),
     "residual": (residual, meta(4, 2000, 776), meta(4, 776, 1000), meta(1000), meta(4, 2000, 1000)),
     "float32": (activation, meta(2000, 1001, dtype=f32), meta(515, 1001, dtype=f32), meta(515, dtype=f32)),
@@ -33,7 +38,7 @@ SPILL_LIMIT = 128
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("problem", "effort"),
-    [("activation", "full"), ("residual", "none"), ("float32", "none"), ("thin", "none")],
+    [("activation", "full"), *((problem, "none") for problem in ("split", "residual", "float32", "thin"))],
 )
 def test_builds(problem, effort, arch, monkeypatch):
     sources, rank = {}, settlement.rank

@@ -305,7 +305,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
         acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
         mbarrier.arrive(empty.index(previous))
 
-        rounded = (acc0.to(tl.bfloat16), acc1.to(tl.bfloat16),)
+        rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
         for slab in gl.static_range(SLABS):
             rows = (top + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
