@@ -41,6 +41,8 @@ def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
             offered = strategy.configs(site.problem, site.epilogue)
             if not offered:
                 raise Refusal("no tile fits in shared memory")
+            # Tiles that are cut down to a small problem can come out the same.
+            offered = list({c.name: c for c in offered}.values())
             offered = [c for c in offered if site.epilogue.suits(c.constants["BLOCK_N"])]
             if not offered:
                 raise Refusal("its tiles straddle the columns at which the result is split")

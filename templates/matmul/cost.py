@@ -8,6 +8,7 @@ import math
 from typing import TYPE_CHECKING
 
 import sympy
+from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch.utils._sympy.functions import CeilDiv
 
 from ..epilogue import Epilogue
@@ -34,6 +35,16 @@ class Tile:
     @property
     def constants(self) -> dict[str, int]:
         return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+
+    def cut_to(self, problem: "Problem") -> "Tile":
+        """No larger than a static size needs, down to the 16 that a dot product takes."""
+        sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
+        return Tile(
+            *(
+                min(side, max(16, next_power_of_2(int(size)))) if size.is_number else side
+                for side, size in sides
+            )
+        )
 
     def count(self, problem: "Problem") -> sympy.Expr:
         return problem.size[0] * CeilDiv(problem.m, self.m) * CeilDiv(problem.n, self.n)

@@ -21,7 +21,9 @@ _TILES = (
     (Tile(32, 64, 128), 4, 5, 0.25),
     (Tile(32, 32, 32), 2, 3, 0.2),
     (Tile(16, 64, 128), 4, 5, 0.2),
+    (Tile(32, 32, 128), 4, 5, 0.2),
     (Tile(16, 32, 256), 2, 4, 0.1),
+    (Tile(16, 16, 256), 2, 5, 0.1),
 )
 
 
@@ -31,7 +33,8 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     # Loads that TMA could not make are too narrow to be copied asynchronously.
     aligned = not (problem.a.why_not_tma() or problem.b.why_not_tma())
     for tile, warps, most, share in _TILES:
-        tile = Tile(tile.m, tile.n, tile.k * 2 // problem.dtype.itemsize)
+        tile = Tile(tile.m, tile.n, tile.k * 2 // problem.dtype.itemsize).cut_to(problem)
+        warps = min(warps, max(2, tile.m * tile.n // 256))
         # Rounding to TF32 sends each block through shared memory once more.
         spare = 1 if problem.tf32 else 0
         stages = min(most, device.shared_per_program // tile.stage_bytes(problem) - spare)

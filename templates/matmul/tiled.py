@@ -42,7 +42,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             ),
             options={"run": run},
         )
-        for tile, warps, share in _TILES
+        for tile, warps, share in ((tile.cut_to(problem), *rest) for tile, *rest in _TILES)
         # A run needs a second accumulator, for which the largest tile has no registers.
         if not run or tile.m * tile.n < 128 * 128
     ]

@@ -1,0 +1,37 @@
+# Each target sets up its own virtual environment. TORCH=2.11 picks a release of torch.
+PYTHON ?= python3
+TORCH ?=
+VENV := .venv$(if $(TORCH),-$(TORCH))
+PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation
+
+.PHONY: demo test lint
+
+demo: $(VENV)/demo.done
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/test.done
+	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# mypy cannot follow the mapping of templates/ and lowering/ into the package, so it reads an installed copy.
+lint: $(VENV)/lint.done
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	rm -rf build $(VENV)/installed
+	$(PIP) --no-deps --target $(VENV)/installed .
+	cd $(VENV)/installed && ../bin/mypy --config-file ../../pyproject.toml -p inductor_ext
+	$(VENV)/bin/mypy examples
+
+$(VENV)/%.done: pyproject.toml | $(VENV)/created
+	@echo "Installing into $(VENV). If torch is needed, that is several GB."
+	$(PIP) --editable ".[$*]" $(if $(TORCH),"torch==$(TORCH).*")
+	touch $@
+
+# Unless a release is asked for, the environment sees PYTHON's packages, and so reuses a torch that is there.
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(TORCH),)
+	$(PYTHON) -c "import site; print(*site.getsitepackages(), sep='\n')" \
+		> "$$($(VENV)/bin/python -c "import site; print(site.getsitepackages()[0])")/outer.pth"
+endif
+	$(PIP) "setuptools>=70.1"
+	touch $@

@@ -1,0 +1,112 @@
+"""What the speedup scripts share: their options, their progress, their table and their JSON."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import measure
+import torch
+import triton
+from measure import Workload
+
+import inductor_ext
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    options.add_argument(
+        "--no-max-autotune", action="store_true", help="leave out the side that compiles slowest"
+    )
+    options.add_argument("--rounds", type=positive, default=25, help="timed turns for each side (default 25)")
+    options.add_argument(
+        "--cache", type=Path, metavar="DIR", help="keep the caches here (default: compile cold)"
+    )
+    options.add_argument("--report", action="store_true", help="print what was chosen")
+    options.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    return options
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("No CUDA GPU was found, and speed can be measured only on one.")
+
+
+@torch.no_grad()
+def run(workloads: Iterable[Workload], count: int, options: argparse.Namespace) -> None:
+    """Exits with an error if a result of ours is less accurate than the numeric contract allows."""
+    torch.backends.cudnn.benchmark = True
+    sides = [side for side in measure.SIDES if not (side == "max-autotune" and options.no_max_autotune)]
+    versions = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
+    settings = {"mode": inductor_ext.config.mode, "effort": inductor_ext.config.effort}
+    print(", ".join(f"{name} {value}" for name, value in {**versions, **settings}.items()))
+    results: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold:
+        # The first compile of a process starts Inductor's workers. No side should pay for that.
+        with measure.compiling("start-up", Path(cold)):
+            torch.compile(lambda x: x + 1)(torch.zeros(8, device="cuda"))
+        for number, work in enumerate(workloads, 1):
+            before = len(inductor_ext.report())
+            result = compare(work, sides, options.cache or Path(cold), options.rounds, f"[{number}/{count}]")
+            decisions = inductor_ext.report()[before:]
+            results.append({**result, "decisions": list(map(dataclasses.asdict, decisions))})
+            print(f"\n{table(result)}", flush=True)
+            if options.json:
+                options.json.write_text(json.dumps({**versions, **settings, "results": results}, indent=1))
+    if options.report:
+        print(f"\n{inductor_ext.report()}")
+    if wrong := [result["name"] for result in results if not result["accurate"]]:
+        sys.exit(f"Our error is more than twice eager's on: {', '.join(wrong)}")
+
+
+def compare(work: Workload, sides: list[str], caches: Path, rounds: int, position: str) -> dict[str, Any]:
+    def progress(step: str) -> None:
+        print(f"{position} {work.name}: {step}", file=sys.stderr, flush=True)
+
+    torch._dynamo.reset()
+    exact, rivals, figures = measure.exact_result(work), {}, {}
+    for side in sides:
+        progress(side if side == "eager" else f"compiling {side}")
+        rivals[side], figures[side] = measure.prepare(work, side, caches, exact)
+    progress("timing")
+    for side, times in measure.time_in_turns(work, rivals, rounds).items():
+        figures[side].gpu_us, figures[side].wall_us = times
+    stock = [figures[side] for side in sides if side not in ("eager", "ours")]
+    moved = [*work.args, *measure.tensors(work.fn(*work.args))]
+    return {
+        "name": work.name,
+        "flops": work.flops,
+        "bytes": 0 if isinstance(work.fn, torch.nn.Module) else sum(tensor.nbytes for tensor in moved),
+        "sides": {side: dataclasses.asdict(figures[side]) for side in sides},
+        "speedup": min(side.gpu_us for side in stock) / figures["ours"].gpu_us,
+        "wall_speedup": min(side.wall_us for side in stock) / figures["ours"].wall_us,
+        "accurate": figures["ours"].error <= 2 * figures["eager"].error,
+    }
+
+
+def table(result: dict[str, Any]) -> str:
+    unit, amount = ("TFLOP/s", result["flops"] / 1e6) if result["flops"] else ("GB/s", result["bytes"] / 1e3)
+    lines = [result["name"], f"{'':14}{'GPU us':>10}{'wall us':>10}{'compile s':>11}{'error':>10}"]
+    lines[-1] += f"{unit:>10}" if amount else ""
+    for name, side in result["sides"].items():
+        lines.append(f"  {name:12}{side['gpu_us']:10.1f}{side['wall_us']:10.1f}")
+        lines[-1] += f"{side['compile_seconds']:11.1f}{side['error']:10.1e}"
+        lines[-1] += f"{amount / side['gpu_us']:10.1f}" if amount else ""
+    if result["accurate"]:
+        lines.append(
+            f"  ours over the fastest stock compile: {result['speedup']:.2f}x on the GPU, "
+            f"{result['wall_speedup']:.2f}x by the wall clock"
+        )
+    else:
+        lines.append("  our error is more than twice eager's, so its time does not count")
+    return "\n".join(lines)

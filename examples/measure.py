@@ -1,0 +1,166 @@
+"""Compiles one workload each way, checks the results and times them against each other."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import inductor_ext
+
+#: Inductor's options for each compiled side. Dynamo would take equal options for one backend and share
+#: the code, so "default" spells out a default.
+OPTIONS: dict[str, dict[str, Any] | None] = {
+    "default": {"triton.cudagraphs": False},
+    "max-autotune": {
+        "max_autotune": True,
+        "coordinate_descent_tuning": True,
+        "triton.enable_persistent_tma_matmul": True,
+    },
+    "ours": None,
+}
+SIDES = ("eager", *OPTIONS)
+
+_TURN = 2e-3  # seconds of work that a turn aims for
+_MOST_CALLS = 32  # in a turn
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    fn: Callable[..., Any]
+    inputs: tuple[torch.Tensor, ...]
+    weights: tuple[torch.Tensor, ...] = ()
+    """Further arguments. Each timed call gets its own copy, so that they come from memory and not from L2."""
+    flops: int = 0
+    """If it is 0, throughput is given in bytes."""
+
+    @property
+    def args(self) -> tuple[torch.Tensor, ...]:
+        return (*self.inputs, *self.weights)
+
+
+@dataclasses.dataclass
+class Figures:
+    """Of one side."""
+
+    error: float
+    compile_seconds: float
+    gpu_us: float = 0
+    wall_us: float = 0
+
+
+def error(got: Any, exact: Any) -> float:
+    """The mean relative error. An element counts for 1 at most, so that a pole does not drown the rest."""
+    errors = []
+    for ours, true in zip(tensors(got), tensors(exact), strict=True):
+        finite = true.isfinite()
+        ours, true = ours[finite].double(), true[finite].double()
+        relative = (ours - true).abs() / (true.abs() + true.abs().mean())
+        errors.append(relative.where(ours != true, 0).nan_to_num(1).clamp(max=1).mean().item())
+    return max(errors)
+
+
+def tensors(result: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def exact_result(work: Workload) -> Any:
+    """In float64; for a 16-bit model, in float32, which takes half the memory."""
+    fn, wide = work.fn, torch.float64
+    if isinstance(fn, torch.nn.Module):
+        wide = torch.float32 if next(fn.parameters()).itemsize == 2 else wide
+        fn = copy.deepcopy(fn).to(wide)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return fn(
+            *tree_map_only(torch.Tensor, lambda x: x.to(wide) if x.is_floating_point() else x, work.args)
+        )
+
+
+@contextlib.contextmanager
+def compiling(side: str, caches: Path) -> Iterator[None]:
+    """Each side has its own caches. With our mode off, Inductor generates what it does without the import."""
+    folder = caches.resolve() / side
+    with (
+        temporary_cache_dir(str(folder)),
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(folder / "triton")),
+        inductor_ext.config.patch({} if side == "ours" else {"mode": "off"}),
+    ):
+        yield
+
+
+def prepare(work: Workload, side: str, caches: Path, exact: Any) -> tuple[Callable[..., Any], Figures]:
+    """The function that runs `work` on this side, and its figures apart from the times."""
+    fn = work.fn if side == "eager" else torch.compile(work.fn, dynamic=False, options=OPTIONS[side])
+    with compiling(side, caches):
+        start = time.perf_counter()
+        result = fn(*work.args)
+        torch.cuda.synchronize()
+        seconds = 0 if side == "eager" else time.perf_counter() - start
+    return fn, Figures(error(result, exact), seconds)
+
+
+def time_in_turns(
+    work: Workload, rivals: Mapping[str, Callable[..., Any]], rounds: int
+) -> dict[str, tuple[float, float]]:
+    """Median microseconds a call: replayed from a CUDA graph, and by the wall clock without one."""
+    once = min(_gpu_seconds(_captured(fn, [work.args]), lambda: None) for fn in rivals.values())
+    count = max(1, min(_MOST_CALLS, round(_TURN / once)))
+    calls = [(*work.inputs, *map(torch.clone, work.weights)) for _ in range(count)]
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    evict = torch.zeros(l2_bytes, dtype=torch.float32, device="cuda").max
+    on_gpu = {
+        name: functools.partial(_gpu_seconds, _captured(fn, calls), evict) for name, fn in rivals.items()
+    }
+    by_clock = {name: functools.partial(_wall_seconds, fn, calls) for name, fn in rivals.items()}
+    gpu, wall = _medians(on_gpu, rounds), _medians(by_clock, rounds)
+    return {name: (gpu[name] * 1e6 / count, wall[name] * 1e6 / count) for name in rivals}
+
+
+def _medians(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The rivals take turns in random order, so that the drift of the GPU's clock hits all alike."""
+    seen: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(rounds):
+        for name in random.sample(list(turns), len(turns)):
+            seen[name].append(turns[name]())
+    return {name: statistics.median(values) for name, values in seen.items()}
+
+
+def _captured(fn: Callable[..., Any], calls: Sequence[Sequence[torch.Tensor]]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for args in calls:
+            fn(*args)
+    return graph
+
+
+def _gpu_seconds(graph: torch.cuda.CUDAGraph, evict: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # brings the clock to where this rival holds it, and keeps the host ahead of the GPU
+    evict()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def _wall_seconds(fn: Callable[..., Any], calls: Sequence[Sequence[torch.Tensor]]) -> float:
+    fn(*calls[0])
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for args in [*calls, *calls]:
+        fn(*args)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / 2

@@ -1,0 +1,81 @@
+"""Public models by name, with random weights and random inputs. Nothing is downloaded."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from measure import Workload
+
+Shape = tuple[int, ...]
+#: A model, and either the shape of one image or the size of its vocabulary.
+Built = tuple[torch.nn.Module, Shape | int]
+
+
+class Unknown(Exception):
+    """No installed library has the model, or it takes an input that cannot be made up."""
+
+
+def _torchvision(library: Any, name: str) -> Callable[[], Built] | None:
+    if name not in library.models.list_models(library.models):
+        return None
+    side = getattr(library.models.get_model_weights(name).DEFAULT.transforms(), "crop_size", [224])[0]
+    return lambda: (library.models.get_model(name), (3, side, side))
+
+
+def _timm(library: Any, name: str) -> Callable[[], Built] | None:
+    def build() -> Built:
+        model = library.create_model(name)
+        return model, model.pretrained_cfg["input_size"]
+
+    return build if library.is_model(name) else None
+
+
+def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
+    def build() -> Built:
+        config = library.AutoConfig.for_model(name, use_cache=False)
+        model = library.AutoModel.from_config(config)
+        if model.main_input_name == "pixel_values":
+            return model, (config.num_channels, config.image_size, config.image_size)
+        if model.main_input_name != "input_ids" or config.is_encoder_decoder:
+            raise Unknown(f"{name} needs more than token ids or an image as its input")
+        return model, config.vocab_size
+
+    return build if name in library.CONFIG_MAPPING else None
+
+
+_LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
+
+
+def find(name: str) -> Callable[[], Built]:
+    """`name` is "library:model", or just "model" for the first library that has it."""
+    wanted, _, model = name.rpartition(":")
+    if wanted and wanted not in _LIBRARIES:
+        raise Unknown(f"the library must be one of {', '.join(_LIBRARIES)}, not {wanted!r}")
+    tried = []
+    for library in [wanted] if wanted else _LIBRARIES:
+        try:
+            module = importlib.import_module(library)
+        except ModuleNotFoundError:
+            tried.append(f"{library} (not installed)")
+            continue
+        if build := _LIBRARIES[library](module, model):
+            return build
+        tried.append(library)
+    raise Unknown(f"no model is named {model!r} in {', '.join(tried)}")
+
+
+def workload(name: str, batch: int, tokens: int, dtype: torch.dtype, device: str = "cuda") -> Workload:
+    torch.manual_seed(0)
+    model, takes = find(name)()
+    model = model.eval().requires_grad_(False)
+    # A head or a layer scale that starts at zero would hide every error before it.
+    for parameter in model.parameters():
+        if parameter.abs().max() < 1e-3:
+            parameter.normal_(0, 0.05)
+    model = model.to(device, dtype, memory_format=torch.channels_last)
+    if isinstance(takes, int):
+        x = torch.randint(takes, (batch, tokens), device=device)
+    else:
+        x = torch.randn(batch, *takes, device=device).to(dtype, memory_format=torch.channels_last)
+    return Workload(f"{name} {'x'.join(map(str, x.shape))} {str(dtype).removeprefix('torch.')}", model, (x,))

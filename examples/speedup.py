@@ -1,0 +1,38 @@
+"""Times whole models in eager, default torch.compile, max-autotune and inductor_ext.
+
+python examples/speedup.py vit_b_16 convnext_tiny
+python examples/speedup.py timm:mixer_b16_224 transformers:bert --batch 8 32 --no-max-autotune
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import benchmark
+import models
+import torch
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = benchmark.parser(__doc__)
+    parser.add_argument(
+        "models", nargs="+", metavar="MODEL", help="a torchvision, timm or transformers model"
+    )
+    parser.add_argument("--batch", type=benchmark.positive, nargs="+", default=[64], help="(default 64)")
+    parser.add_argument(
+        "--tokens", type=benchmark.positive, default=512, help="for text models (default 512)"
+    )
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    options = parser.parse_args(arguments)
+    cases = list(itertools.product(options.models, options.batch))
+    dtype = getattr(torch, options.dtype)
+    try:
+        for name in options.models:
+            models.find(name)
+        benchmark.require_gpu()
+        benchmark.run((models.workload(*case, options.tokens, dtype) for case in cases), len(cases), options)
+    except models.Unknown as unknown:
+        parser.error(str(unknown))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+import json
+from pathlib import Path
+
+import benchmark
+import measure
+import models
+import op_speedup
+import pytest
+import speedup
+import torch
+from support import INF, NAN, python
+
+EXAMPLES = Path(speedup.__file__).parent
+
+
+@pytest.mark.interpreter
+def test_the_demo_without_a_gpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    printed = python(EXAMPLES / "demo.py")
+    assert "def triton_tem_fused" in printed
+    assert "hardshrink" in printed
+    assert "The result matches eager. No speed was measured" in printed
+
+
+@pytest.mark.gpu
+def test_the_quickstart():
+    assert "16384x3072x768 bfloat16" in python(EXAMPLES / "quickstart.py")
+
+
+@pytest.mark.gpu
+def test_an_op_is_timed_and_written_as_json(tmp_path):
+    spec, file = "linear+gelu:512x256x128", tmp_path / "figures.json"
+    assert "TFLOP/s" in python(EXAMPLES / "op_speedup.py", spec, "--no-max-autotune", "--json", file)
+    (result,) = json.loads(file.read_text())["results"]
+    assert list(result["sides"]) == ["eager", "default", "ours"]
+    assert result["accurate"]
+    assert len(result["decisions"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape", "flops"),
+    [("linear+gelu:2x3x4", (2, 3), 48), ("bmm:5x2x3x4:float32", (5, 2, 3), 240), ("digamma:7", (7,), 0)],
+)
+def test_an_op_by_name(spec, shape, flops):
+    work = op_speedup.workload(spec, device="cpu")
+    assert (work.fn(*work.args).shape, work.flops) == (shape, flops)
+
+
+@pytest.mark.parametrize(
+    ("script", "argument", "message"),
+    [
+        (op_speedup, "mm:4x4", "is neither an op nor one of the suites activations,"),
+        (op_speedup, "mm+swish:4x4x4", "the epilogue must be one of gelu,"),
+        (speedup, "keras:resnet", "the library must be one of torchvision, timm, transformers"),
+        (speedup, "torchvision:no_such_net", "no model is named 'no_such_net' in torchvision"),
+    ],
+)
+def test_a_bad_name_gets_a_message(script, argument, message, capsys):
+    with pytest.raises(SystemExit):
+        script.main([argument])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.interpreter
+def test_without_a_gpu_nothing_is_measured():
+    with pytest.raises(SystemExit, match="No CUDA GPU was found"):
+        op_speedup.main([])
+
+
+@pytest.mark.parametrize(
+    ("library", "name"), [("torchvision", "vit_b_32"), ("timm", "test_vit"), ("transformers", "albert")]
+)
+def test_a_model_by_name_has_a_result_that_shows_errors(library, name):
+    pytest.importorskip(library)
+    work = models.workload(f"{library}:{name}", batch=1, tokens=4, dtype=torch.float32, device="cpu")
+    assert measure.tensors(work.fn(*work.args))[0].std() > 1e-3
+
+
+def test_the_error_sees_a_nan_but_is_not_drowned_by_a_pole():
+    exact = torch.tensor([1.0, 1.0, 1.0, 1.0, NAN, INF])
+    assert measure.error(exact, exact) == 0
+    assert measure.error(torch.tensor([NAN, 1e30, 1.0, 1.0, NAN, INF]), exact) == 0.5
+
+
+def test_a_wrong_result_gets_no_speedup():
+    side = {"gpu_us": 2.0, "wall_us": 3.0, "compile_seconds": 1.0, "error": 0.5}
+    result = {"name": "x", "flops": 4e6, "bytes": 0, "sides": {"ours": side}, "accurate": False}
+    assert benchmark.table(result).splitlines()[2:] == [
+        "  ours               2.0       3.0        1.0   5.0e-01       2.0",
+        "  our error is more than twice eager's, so its time does not count",
+    ]
