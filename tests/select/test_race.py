@@ -52,10 +52,10 @@ def track(monkeypatch, tmp_path):
 
 
 def test_the_fastest_fused_kernel_wins(track):
-    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 64x32x128": 50}.get(name, 70)] * 2, 10)
+    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 64x32x64": 50}.get(name, 70)] * 2, 10)
     (decision,) = track.run()
     assert (decision.winner, decision.ours, decision.fused) == (
-        "tensor_core 64x32x128",
+        "tensor_core 64x32x64",
         True,
         ("relu", "mul"),
     )
