@@ -14,6 +14,23 @@ from pathlib import Path
 from unittest import mock
 
 
+def build_choices(arch, fn, *args):
+    """The figures of every kernel that would race for `fn`, by name."""
+    from inductor_ext import testing
+    from inductor_ext.select import settlement, trial
+
+    sources, rank = {}, settlement.rank
+
+    def keep_sources(site):
+        choices, refusals = rank(site)
+        sources.update({choice.name: trial.ours(choice).kernels[0].source for choice in choices})
+        return choices, refusals
+
+    with mock.patch.object(settlement, "rank", keep_sources):
+        testing.generated_code(fn, *args, arch=arch)
+    return dict(zip(sources, build_all(arch, list(sources.values())), strict=True))
+
+
 def build_all(arch, sources):
     """The figures of each source, or its error."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -60,6 +77,7 @@ def build(arch, source):
         "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
         "warnings": re.findall(r"Potential Performance Loss.*", log),
         "ptx": ptx,
+        "ttgir": binary.asm["ttgir"],
     }
 
 

@@ -1,5 +1,8 @@
+import torch
 from expecttest import assert_expected_inline
+from support import decisions, f32, meta
 
+from inductor_ext import config, testing
 from inductor_ext.report import Decision, Report
 
 
@@ -19,3 +22,10 @@ count  op     problem            winner         fused  us   why
 
 def test_an_empty_report_says_so():
     assert str(Report()) == "inductor_ext has made no decisions yet."
+
+
+def test_a_bias_that_stock_takes_out_is_named_as_an_add():
+    args = meta(64, 72, dtype=f32), meta(24, 72, dtype=f32), meta(24, dtype=f32)
+    with config.patch(mode="force"), decisions() as made:
+        testing.generated_code(lambda *args: torch.nn.functional.linear(*args).relu(), *args)
+    assert made[0].fused == ("add", "relu")

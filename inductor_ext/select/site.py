@@ -70,6 +70,9 @@ def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode) -> tu
     origins = OrderedSet(origin for node in nodes for origin in node.node.origins) - after.node.origins
     working = [origin for origin in sorted(origins) if not getattr(origin.target, "is_view", False)]
     ops = [origin.meta.get("original_aten", origin.target) for origin in working]
+    # Stock may take an op's bias out of it, as an add that still bears the op's name.
+    own = {origin.meta.get("original_aten") for origin in [after.node.origin_node] if origin}
+    ops = [origin.target if op in own else op for origin, op in zip(working, ops, strict=True)]
     names = [op.overloadpacket.__name__ for op in ops if hasattr(op, "overloadpacket") and not op.is_view]
     hidden = {"_unsafe_view", "convert_element_type", "_to_copy"}
     return tuple(dict.fromkeys(name for name in names if name not in hidden))

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from support import f32, meta
 
-from inductor_ext import config, testing
-from inductor_ext.select import settlement, trial
+from inductor_ext import config
 from inductor_ext.templates.device import MODELS
 
 
@@ -40,18 +39,9 @@ SPILL_LIMIT = 128
     ("problem", "effort"),
     [("activation", "full"), *((problem, "none") for problem in ("split", "residual", "float32", "thin"))],
 )
-def test_builds(problem, effort, arch, monkeypatch):
-    sources, rank = {}, settlement.rank
-
-    def keep_sources(site):
-        choices, refusals = rank(site)
-        sources.update({choice.name: trial.ours(choice).kernels[0].source for choice in choices})
-        return choices, refusals
-
-    monkeypatch.setattr(settlement, "rank", keep_sources)
+def test_builds(problem, effort, arch):
     with config.patch(effort=effort):
-        testing.generated_code(*PROBLEMS[problem], arch=arch)
-    builds = dict(zip(sources, offline.build_all(arch, list(sources.values())), strict=True))
+        builds = offline.build_choices(arch, *PROBLEMS[problem])
 
     assert len(builds) >= 2
     assert {name: build["error"] for name, build in builds.items() if "error" in build} == {}

@@ -230,6 +230,11 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def before(stage, STAGES: gl.constexpr):
+    return gl.where(stage == 0, STAGES - 1, stage - 1)
+
+
+@gluon.jit
 def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring, full, empty):
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
@@ -284,7 +289,6 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
 
         stage = position % STAGES
         phase = position // STAGES & 1
-        previous = stage
         position = (position + 2 * steps) % (2 * STAGES)
         mbarrier.wait(turn.index(ME), turn_phase)
         turn_phase ^= 1
@@ -297,13 +301,12 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
             # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
             acc0, acc1 = hopper.warpgroup_mma_wait(SLABS, (issued0, issued1,))
-            mbarrier.arrive(empty.index(previous), pred=step > 0)
-            previous = stage
+            mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
         mbarrier.arrive(turn.index(1 - ME))
         acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
-        mbarrier.arrive(empty.index(previous))
+        mbarrier.arrive(empty.index(before(stage, STAGES)))
 
         rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)

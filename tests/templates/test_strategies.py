@@ -68,7 +68,7 @@ def test_a_dynamic_batch_behind_a_view(strategy, dtype):
         lambda x, w, bias, residual: F.linear(x, w, bias).relu() + residual, calls, only=strategy
     )
     assert_won(made, strategy)
-    assert made[0].fused == ("relu", "add")
+    assert sorted(made[0].fused) == ["add", "relu"]
 
 
 @pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)

@@ -1,0 +1,121 @@
+"""Plays out the barriers of a warp-specialised kernel from its compiled IR, with no GPU.
+
+Triton's interpreter does not run Gluon, and on a GPU a mistake in a barrier hangs and says nothing. Only
+scalars are computed here. A copy completes at once, and an MMA as late as its waits allow.
+"""
+
+import dataclasses
+import operator
+import re
+
+_VALUE = r"%[\w#]+"
+_ARITHMETIC = {
+    "addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divsi": operator.floordiv,
+    "remsi": operator.mod, "andi": operator.and_, "xori": operator.xor, "minsi": min, "extui": int,
+    "select": lambda condition, yes, no: yes if condition else no,
+    "cmpi eq": operator.eq, "cmpi sgt": operator.gt,
+}  # fmt: skip
+
+
+@dataclasses.dataclass
+class Barrier:
+    expected: int
+    arrivals: int = 0
+
+    def has_passed(self, parity):
+        return self.arrivals // self.expected % 2 != parity
+
+
+class Rehearsal:
+    """Program `program` of `programs`. Raises AssertionError on a deadlock or an overwritten block."""
+
+    def __init__(self, ttgir, program, programs):
+        self.products = []
+        """The corners of the two blocks of each MMA."""
+        self._grid = {"tt.get_program_id": program, "tt.get_num_programs": programs}
+        self._barriers, self._blocks, self._in_flight = {}, {}, {}
+        lines = ttgir[ttgir.index("tt.func") :].splitlines()[1:]
+        assert not list(self._run(_nest(iter(lines)), {}))
+
+    def _specialise(self, regions, values, captured):
+        groups = []
+        for line, body in regions:
+            groups.append(
+                self._run(body, {**values, **dict(zip(re.findall(_VALUE, line), captured, strict=False))})
+            )
+        waiting = dict.fromkeys(reversed(groups), lambda: True)  # the producer runs as far ahead as it may
+        while waiting:
+            group = next((group for group, ready in waiting.items() if ready()), None)
+            assert group, "deadlock"
+            waiting[group] = next(group, None)
+            if waiting[group] is None:
+                del waiting[group]
+
+    def _run(self, block, values):
+        """Yields a test whenever it has to wait."""
+        for position, (line, body) in enumerate(block):
+            if not (match := re.match(r"(?:(%\w+)(?::\d+)? = )?(\w+\.\w+)(.*?)(?: : | loc\(|$)", line)):
+                continue
+            result, op, rest = match.groups()
+            names = re.findall(_VALUE, rest)
+            args = [values.get(name) for name in names]
+            if op == "scf.for":
+                carried = args[5::2]
+                for values[names[0]] in range(*args[1:4]):
+                    values.update(zip(names[4::2], carried, strict=True))
+                    carried = (yield from self._run(body, values)) or []
+                values.update({f"{result}#{i}": value for i, value in enumerate(carried)})
+                values[result] = next(iter(carried), None)
+            elif op == "scf.yield":
+                return args
+            elif op == "ttg.warp_specialize":
+                self._specialise([region for region in block[position + 1 :] if region[1]], values, args)
+            elif op == "ttng.wait_barrier":
+                yield lambda args=args: self._barriers[args[0]].has_passed(args[1])
+            else:
+                values[result] = self._step(op, rest, args, self._in_flight.setdefault(id(values), []))
+
+    def _step(self, op, rest, args, in_flight):
+        number = re.search(r"(?<![\w%#])-?\d+\b|true|false", rest)
+        match op.split(".")[1]:
+            case "constant":
+                return None if "dense" in rest else _integer(number[0])
+            case "local_alloc":
+                return object()
+            case "memdesc_index":
+                return tuple(args)
+            case "memdesc_trans" | "memdesc_reshape":
+                return args[0]
+            case "init_barrier":
+                self._barriers[args[0]] = Barrier(int(number[0]))
+            case "arrive_barrier" | "barrier_expect":
+                self._barriers[args[0]].arrivals += all(args[1:])
+            case "async_tma_copy_global_to_local":
+                _, *corner, slot, _, _ = args
+                read = [slots for group in self._in_flight.values() for slots in group]
+                assert not any(slot in slots for slots in read), "a block is overwritten under an MMA"
+                self._blocks[slot] = tuple(corner)
+            case "warp_group_dot":
+                in_flight.append(args[:2])
+                self.products.append((self._blocks[args[0]], self._blocks[args[1]]))
+            case "warp_group_dot_wait":
+                del in_flight[: max(0, len(in_flight) - int(number[0]))]
+            case name if None not in args:
+                function = _ARITHMETIC.get(f"{name}{rest.split(',')[0]}" if name == "cmpi" else name)
+                return function(*args) if function else self._grid.get(op)
+
+
+def _integer(text):
+    return {"true": 1, "false": 0}[text] if text.isalpha() else int(text)
+
+
+def _nest(lines):
+    """(line, the region that it opens) for each line up to the end of this region."""
+    block = []
+    for line in map(str.strip, lines):
+        if line.startswith("}"):
+            if not line.endswith("{"):
+                break
+        else:
+            block.append((line, _nest(lines) if line.endswith("{") else []))
+    return block

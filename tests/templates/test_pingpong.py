@@ -1,0 +1,26 @@
+"""The ping-pong kernel's barriers hand every block to its MMA, once, however K falls on the ring."""
+
+import itertools
+import re
+
+import offline
+import pytest
+import torch.nn.functional as F
+from rehearsal import Rehearsal
+from support import meta
+
+from inductor_ext import config
+
+M, N, PROGRAMS = 2304, 512, 4
+
+
+@pytest.mark.parametrize(("depth", "only"), [(64, "128x128x64|128x256"), (704, ""), (768, "128x128x64")])
+def test_every_product_is_taken_once(depth, only):
+    with config.patch(effort="full", _only=f"pingpong ({only})"):
+        builds = offline.build_choices("sm_90", F.linear, meta(M, depth), meta(N, depth))
+    assert builds
+    for name, build in builds.items():
+        _, width, step = map(int, re.findall(r"\d+", name)[:3])
+        taken = [pair for i in range(PROGRAMS) for pair in Rehearsal(build["ttgir"], i, PROGRAMS).products]
+        blocks = itertools.product(range(0, M, 64), range(0, N, width), range(0, depth, step))
+        assert sorted(taken) == sorted(((top, k), (left, k)) for top, left, k in blocks), name
