@@ -11,6 +11,8 @@ import sympy
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch.utils._sympy.functions import CeilDiv
 
+from inductor_ext._compat import hint
+
 from ..epilogue import Epilogue
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Tile:
     m: int
     n: int
     k: int
+    stacked: bool = False
+    """Whether its slabs of 64 rows may come from different batches."""
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
@@ -47,7 +51,11 @@ class Tile:
         )
 
     def count(self, problem: "Problem") -> sympy.Expr:
-        return problem.size[0] * CeilDiv(problem.m, self.m) * CeilDiv(problem.n, self.n)
+        batches, m, n, _ = problem.size
+        down = (
+            CeilDiv(batches * CeilDiv(m, 64), self.m // 64) if self.stacked else batches * CeilDiv(m, self.m)
+        )
+        return down * CeilDiv(n, self.n)
 
     def stage_bytes(self, problem: "Problem") -> int:
         """Of one block of each operand."""
@@ -73,15 +81,14 @@ def estimate(
     setup: float = 0,
 ) -> float:
     """`resident` programs share an SM. An `overlapped` program runs an epilogue under its next main loop."""
-    batches, m, n, k = problem.hints
-    per_sm = math.ceil(batches * math.ceil(m / tile.m) * math.ceil(n / tile.n) / problem.device.sms)
+    per_sm = math.ceil(hint(tile.count(problem)) / problem.device.sms)
     together = min(resident, per_sm)
     step = max(
         tile.m * tile.n * tile.k / rate,
         tile.stage_bytes(problem) / _L2_BYTES,
         _LOAD_LATENCY / (max(stages - 1, 1) * together),
     )
-    main = math.ceil(k / tile.k) * step
+    main = math.ceil(hint(problem.k) / tile.k) * step
     finish = tile.m * tile.n * ((epilogue.instructions + 4) / LANES + epilogue.bytes_per_element / _L2_BYTES)
     finish += _LOAD_LATENCY / together * (1 + len(epilogue.tile_loads))
     hidden = 0.85 if overlapped else 0.6 if together > 1 else 0

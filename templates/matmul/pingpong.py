@@ -1,11 +1,16 @@
-"""One warp loads, and two groups of warps take turns on the tensor cores. Written in Gluon.
+"""One warp loads, and groups of warps take turns on the tensor cores. Written in Gluon.
 
-With a short epilogue the two groups can instead work together on one larger tile, which reads less.
+Two groups are enough to hide an epilogue that is shorter than the main loop; a longer one runs faster on
+more. With a very short epilogue two groups can instead work together on one larger tile, which reads less.
 """
 
+import dataclasses
+
+from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
+from ..matrix import is_multiple
 from ..strategy import Config, Refusal
 from . import cost
 from .cost import Tile
@@ -16,16 +21,21 @@ NAME = "pingpong"
 _SETUP = 3000  # cycles to build the descriptors and hand out the registers
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 
-# (tile, whether both groups work on it together, share of the peak rate)
+_LONGEST_EPILOGUE = 4096  # instructions, unrolled over a large tile. A longer one spills, and builds slowly.
+_REGISTERS = {2: 240, 3: 160, 4: 112}  # for each thread, by the number of groups
+
+# (tile, groups, whether they work on it together, share of the peak rate)
 _TILES = (
-    (Tile(192, 128, 64), False, 0.97),
-    (Tile(128, 128, 64), False, 0.94),
-    (Tile(128, 128, 32), False, 0.85),
-    (Tile(256, 64, 64), False, 0.8),
-    (Tile(128, 64, 64), False, 0.75),
-    (Tile(64, 128, 64), False, 0.75),
-    (Tile(128, 256, 64), True, 1.0),
-    (Tile(256, 128, 64), True, 0.98),
+    (Tile(192, 128, 64), 2, False, 0.97),
+    (Tile(128, 128, 64), 2, False, 0.94),
+    (Tile(128, 128, 64), 3, False, 0.94),
+    (Tile(128, 64, 64), 2, False, 0.75),
+    (Tile(128, 64, 64), 4, False, 0.75),
+    (Tile(64, 128, 64), 2, False, 0.75),
+    (Tile(64, 128, 64), 3, False, 0.75),
+    (Tile(64, 128, 64), 4, False, 0.75),
+    (Tile(128, 256, 64), 2, True, 1.0),
+    (Tile(256, 128, 64), 2, True, 0.98),
 )
 
 
@@ -41,14 +51,19 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     stored = epilogue.tma_stores.values()
     # With nothing to read or write by pointer, the epilogue can stay in the accumulator's layout.
     direct = not epilogue.tile_loads and [m.dtype for m in stored] == [problem.dtype] * len(epilogue.stores)
-    for tile, together, share in _TILES:
-        staging = 2 * 64 * tile.n * 2
+    for tile, groups, together, share in _TILES:
+        tile = dataclasses.replace(tile, stacked=_stacks(problem, tile))
+        slabs = tile.m // 64 // (groups if together else 1)
+        per_thread = slabs * tile.n // 2
+        if per_thread > 64 and per_thread * epilogue.instructions > _LONGEST_EPILOGUE:
+            continue
+        staging = groups * 64 * tile.n * 2
         stages = min(8, (device.shared_per_program - _BARRIERS - staging) // tile.stage_bytes(problem))
         found.append(
             Config(
-                name=f"{NAME} {tile}{' together' * together}",
+                name=f"{NAME} {tile} {'together' if together else f'{groups} groups'}",
                 template="matmul/pingpong.py.jinja",
-                constants={**tile.constants, "SLABS": tile.m // (128 if together else 64), "STAGES": stages},
+                constants={**tile.constants, "GROUPS": groups, "SLABS": slabs, "STAGES": stages},
                 warps=4,
                 stages=1,
                 programs=Min(tile.count(problem), device.sms),
@@ -62,8 +77,20 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                     overlapped=not together,
                     setup=_SETUP,
                 ),
-                options={"direct": direct, "together": together},
+                options={
+                    "direct": direct,
+                    "together": together,
+                    "stacked": tile.stacked,
+                    "registers": _REGISTERS[groups],
+                },
                 gluon=True,
             )
         )
     return found
+
+
+def _stacks(problem: Problem, tile: Tile) -> bool:
+    """Short batches that share their second operand can fill a tile between them."""
+    if problem.b.batched or not problem.a.batched or tile.m == 64 or is_multiple(problem.m, tile.m):
+        return False
+    return bool(V.graph.sizevars.guard_or_false(problem.size[0] * (problem.m + 64) < 2**31 - 1024))

@@ -26,6 +26,19 @@ def locate(tile: tl.tensor, m: int, n: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.c
 
 
 @triton.jit
+def stacked(batches: int, m: int) -> tl.tensor:
+    """The height of all batches, one below the other, each filled up to whole slabs of 64 rows."""
+    return batches * ((m + 63) // 64 * 64)
+
+
+@triton.jit
+def unstack(row: tl.tensor, batches: int, m: int) -> tuple:
+    """(batch, row) of a row of the stack. Below the stack, the rows of the last batch count on."""
+    batch = tl.minimum(row // stacked(1, m), batches - 1)
+    return batch, row - stacked(batch, m)
+
+
+@triton.jit
 def halves(tile: tl.tensor) -> tuple:
     """The left and the right half. In an accumulator's layout no data moves."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()

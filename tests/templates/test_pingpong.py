@@ -24,3 +24,12 @@ def test_every_product_is_taken_once(depth, only):
         taken = [pair for i in range(PROGRAMS) for pair in Rehearsal(build["ttgir"], i, PROGRAMS).products]
         blocks = itertools.product(range(0, M, 64), range(0, N, width), range(0, depth, step))
         assert sorted(taken) == sorted(((top, k), (left, k)) for top, left, k in blocks), name
+
+
+def test_short_batches_share_tiles():
+    with config.patch(effort="full", _only="pingpong 192x128x64"):
+        a, b = meta(7, 100, 64), meta(128, 64)
+        (build,) = offline.build_choices("sm_90", lambda a, b: a.bmm(b.T.expand(7, -1, -1)), a, b).values()
+    taken = [a for i in range(PROGRAMS) for a, _ in Rehearsal(build["ttgir"], i, PROGRAMS).products]
+    past_the_end = (6, 128, 0)
+    assert sorted(taken) == [*itertools.product(range(7), (0, 64), [0]), past_the_end]

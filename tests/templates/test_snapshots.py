@@ -190,12 +190,13 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
 
 def test_pingpong():
     assert_expected_inline(
-        kernel("pingpong 128x128x64"),
+        kernel("pingpong 128x128x64 2"),
         """\
 def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
+    GROUPS: tl.constexpr = 2
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
@@ -209,7 +210,7 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
     full = barriers(STAGES, 1)
     empty = barriers(STAGES, 1)
-    turn = barriers(2, 1)
+    turn = barriers(GROUPS, 1)
     gl.warp_specialize(
         [
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
@@ -239,6 +240,7 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
+    GROUPS: tl.constexpr = 2
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
@@ -252,7 +254,8 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring
             mbarrier.expect(full.index(stage), (BLOCK_M + BLOCK_N) * BLOCK_K * 2)
             tma.async_copy_global_to_shared(b_blocks, [left, k0], full.index(stage), b_ring.index(stage))
             for slab in gl.static_range(BLOCK_M // 64):
-                tma.async_copy_global_to_shared(a_blocks, [top + 64 * slab, k0], full.index(stage), a_ring.index(stage * (BLOCK_M // 64) + slab))
+                row = top + 64 * slab
+                tma.async_copy_global_to_shared(a_blocks, [row, k0], full.index(stage), a_ring.index(stage * (BLOCK_M // 64) + slab))
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
@@ -262,6 +265,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
+    GROUPS: tl.constexpr = 2
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
@@ -271,25 +275,27 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
     staging = gl.allocate_shared_memory(tl.bfloat16, out0.block_type.shape, out0.layout)
     OUT: gl.constexpr = MMA
     steps = (K + BLOCK_K - 1) // BLOCK_K
-    # The consumers take alternate tiles, so that one's epilogue runs under the other's MMAs.
+    # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
     FIRST_SLAB: gl.constexpr = 0
     position = ME * steps
-    turn_phase = 1 - ME
-    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), 2 * gl.num_programs(0)):
+    turn_phase = 1 if ME == 0 else 0
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
         top += 64 * FIRST_SLAB
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
         down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), gl.float32, MMA)
-        rows = (top + 0 + down).to(INDEX)
+        row = top + 64 * 0
+        rows = (row + down).to(INDEX)
         acc0 = gl.broadcast(acc0, tl.load(arg_Bias + (cols)).to(tl.float32))[1]
         acc1 = gl.zeros((64, BLOCK_N), gl.float32, MMA)
-        rows = (top + 64 + down).to(INDEX)
+        row = top + 64 * 1
+        rows = (row + down).to(INDEX)
         acc1 = gl.broadcast(acc1, tl.load(arg_Bias + (cols)).to(tl.float32))[1]
 
         stage = position % STAGES
         phase = position // STAGES & 1
-        position = (position + 2 * steps) % (2 * STAGES)
+        position = (position + GROUPS * steps) % (2 * STAGES)
         mbarrier.wait(turn.index(ME), turn_phase)
         turn_phase ^= 1
         for step in range(steps):
@@ -304,14 +310,15 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-        mbarrier.arrive(turn.index(1 - ME))
+        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
         acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
         mbarrier.arrive(empty.index(before(stage, STAGES)))
 
         rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
         for slab in gl.static_range(SLABS):
-            rows = (top + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
+            row = top + 64 * slab
+            rows = (row + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
             result = gl.convert_layout(rounded[slab], OUT)
             tmp0 = result.to(tl.bfloat16).to(tl.float32)
             tmp1 = tmp0.to(tl.bfloat16)
@@ -327,7 +334,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             staging.store(packed)
             hopper.fence_async_shared()
             gl.barrier()
-            tma.async_copy_shared_to_global(out0, [top + 64 * slab, left], staging)
+            tma.async_copy_shared_to_global(out0, [row, left], staging)
     tma.store_wait(0)
 """,
     )

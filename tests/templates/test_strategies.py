@@ -102,6 +102,20 @@ def test_a_result_split_by_columns(strategy, dtype):
     assert not [reason for reason in made[0].refusals if reason.startswith("fusing")]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [8, 64, 100])
+@pytest.mark.parametrize("tile", ["192x128x64", "128x256x64"])
+def test_short_batches_that_share_a_tile_are_each_written_once(tile, rows):
+    def fn(total, scale, x, w):
+        product = torch.bmm(x.transpose(0, 1), w.T.expand(7, -1, -1))
+        return total.add_(product * scale) if tile == "192x128x64" else product * scale
+
+    def operands():
+        return q(7, rows, 136), q(7, 1, 1), q(rows, 7, 72), q(136, 72)
+
+    assert_won(matches_eager(fn, operands, only=f"pingpong {tile}"), "pingpong")
+
+
 @pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES[:3])
 def test_operands_with_no_unit_stride(strategy, dtype):
     def operands():
