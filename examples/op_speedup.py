@@ -38,7 +38,7 @@ SUITES = {
     "batched": """bmm:96x197x197x64 bmm:96x197x64x197 bmm+relu:32x512x512x64 bmm:8x1024x1024x1024:float16
         bmm:4096x16x16x16 bmm:64x1x128x2048""",
     "float32": """mm:2048x2048x2048:float32 linear+gelu:4096x1024x256:float32 linear+relu:64x256x128:float32
-        mm:1x2048x2048:float32 bmm:32x128x128x64:float32 linear:1000x999x101:float32""",
+        mm:1x2048x2048:float32 bmm:128x64x64x64:float32 linear:1000x63x101:float32""",
 }
 
 _SPEC = re.compile(

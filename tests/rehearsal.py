@@ -38,6 +38,8 @@ class Rehearsal:
         assert not list(self._run(_nest(iter(lines)), {}))
 
     def _specialise(self, regions, values, captured):
+        # Triton reuses a dead barrier's memory without invalidating it, which corrupts it now and then.
+        assert {ring for ring, _ in self._barriers} <= set(captured), "a barrier is never used"
         groups = []
         for line, body in regions:
             groups.append(

@@ -65,7 +65,7 @@ class Race:
         refusals = {name: f"did not build: {describe(error)}" for name, error in failures.items() if error}
         names = [name for name in self._ours if name not in refusals]
         timings = self._time(names, built) if names and may_time() else {}
-        times = {name: round(timing.gpu, 2) for name, timing in timings.items()}
+        times = {name: round(self._gpu(timing), 2) for name, timing in timings.items()}
         outcome = Outcome(None, "no candidate is left")
         for name in sorted(names, key=lambda name: times.get(name, 0)):
             verdict = self._judge(name, timings) if timings else by_estimate(self._site, self._choices[name])
@@ -80,19 +80,23 @@ class Race:
                 warnings.warn(f"inductor_ext dropped {name} for {problem}: {refusals[name]}", stacklevel=1)
         return dataclasses.replace(outcome, times=times, refusals=refusals)
 
+    def _gpu(self, timing: timer.Timing) -> float:
+        return timing.cold if self._site.weights_are_cold else timing.warm
+
     def _judge(self, name: str, timings: Mapping[str, timer.Timing]) -> Outcome:
         ours, stock = timings[name], timings[self._stock.name]
-        speed = f"{stock.gpu / ours.gpu:.2f}x {self._stock.name}"
+        share = self._gpu(ours) / self._gpu(stock)
+        speed = f"{1 / share:.2f}x {self._stock.name}"
         if _target.forced():
             return Outcome(name, f"forced, at {speed}")
-        if ours.gpu > stock.gpu * (1 - _NOISE):
+        if share > 1 - _NOISE:
             return Outcome(None, f"our best ran at {speed}")
         if ours.warm > stock.warm or ours.cold > stock.cold:
             return Outcome(
                 None, "our best wins only with the weights in, or only with them out of, the L2 cache"
             )
         # Without CUDA graphs, a small kernel takes as long as its launch.
-        if ours.host > max(stock.gpu, stock.host):
+        if ours.host > max(self._gpu(stock), stock.host):
             return Outcome(None, "our best takes longer to launch than stock takes")
         return Outcome(name, speed)
 
@@ -110,11 +114,11 @@ class Race:
             contender.name: [contender.bind(built, copy) for copy in copies] for contender in contenders
         }
         timings = timer.measure(rivals, evict, _HEAT_ROUNDS)
-        finalists = [self._stock.name, *sorted(names, key=lambda name: timings[name].gpu)[:_FINALISTS]]
+        finalists = [self._stock.name, *sorted(names, key=lambda name: self._gpu(timings[name]))[:_FINALISTS]]
         final = timer.measure({name: rivals[name] for name in finalists}, evict, _FINAL_ROUNDS)
         # The clock may have drifted between the two, and the finalists show how far.
-        drift = sum(final[name].gpu for name in finalists) / sum(timings[name].gpu for name in finalists)
-        return {name: final.get(name, timing.scaled(drift)) for name, timing in timings.items()}
+        before, after = (sum(self._gpu(heat[name]) for name in finalists) for heat in (timings, final))
+        return {name: final.get(name, timing.scaled(after / before)) for name, timing in timings.items()}
 
 
 def _failure(contender: trial.Contender, built: Mapping[str, Any]) -> Exception | None:

@@ -124,8 +124,9 @@ def _key(site: Site, choices: Sequence[Choice]) -> str:
         reductions.allow_fp16_reduced_precision_reduction,
         reductions.allow_fp16_accumulation,
     )
+    timing = race.may_time(), site.weights_are_cold
     versions = torch.__version__, site.problem.device
-    return _cache.digest(_cache.stamp(), versions, stock, race.may_time(), kernel.source, kernel.sizes)
+    return _cache.digest(_cache.stamp(), versions, stock, timing, kernel.source, kernel.sizes)
 
 
 def _recall(key: str, choices: Sequence[Choice]) -> Outcome | None:

@@ -44,6 +44,11 @@ class Site:
         first = "Inductor template" if self.node.is_template() else "cuBLAS"
         return first + " + pointwise" * (len(self.kernels) > 1)
 
+    @property
+    def weights_are_cold(self) -> bool:
+        """A model's parameters come from memory. What the graph has just computed is still in L2."""
+        return self.problem.weights.buffer in (*V.graph.graph_inputs, *V.graph.constants)
+
     @functools.cached_property
     def fused(self) -> tuple[str, ...]:
         return op_names([step.node for step in self.epilogue.steps], self.node)

@@ -30,10 +30,6 @@ class Timing:
     """On the GPU, with the weights out of the L2 cache."""
     host: float
 
-    @property
-    def gpu(self) -> float:
-        return (self.warm + self.cold) / 2
-
     def scaled(self, factor: float) -> "Timing":
         return Timing(self.warm * factor, self.cold * factor, self.host)
 

@@ -1,6 +1,7 @@
 """How long a matmul takes, in cycles of an SM's clock.
 
-The estimates only order the candidates, and stand in for the race when nothing is timed.
+The estimates only order the candidates, and stand in for the race when nothing is timed. The constants, here
+and in the strategies, are fitted to the times of all candidates for some 50 problems on an H200.
 """
 
 import dataclasses
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
     from .problem import Problem
 
 LANES = 128  # float32 instructions that an SM issues in a cycle
-_MEMORY_BYTES = 13  # per SM and cycle
-_L2_BYTES = 48
-_LOAD_LATENCY = 800
-_LAUNCH = 3500
+L2_BYTES = 52  # per SM and cycle
+_MEMORY_BYTES = 16
+_EPILOGUE_BYTES = 200
+_LOAD_LATENCY = 750
+_LAUNCH = 4000
+_CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +66,10 @@ class Tile:
 
 
 def peak_rate(problem: "Problem") -> float:
-    """Multiply-adds per SM and cycle."""
+    """Multiply-adds per SM and cycle, as the best kernels reach them."""
     if problem.exact_fp32:
         return LANES
-    return problem.device.mma_per_cycle / (2 if problem.tf32 else 1)
+    return 0.9 * problem.device.mma_per_cycle / (2 if problem.tf32 else 1)
 
 
 def estimate(
@@ -77,21 +80,27 @@ def estimate(
     rate: float,
     stages: int,
     resident: int,
+    load_rate: float = L2_BYTES,
     overlapped: bool = False,
+    code: float = 0,
     setup: float = 0,
 ) -> float:
-    """`resident` programs share an SM. An `overlapped` program runs an epilogue under its next main loop."""
+    """`resident` programs share an SM. An `overlapped` program runs an epilogue under its next main loop.
+
+    `code` counts the instructions of all copies of an unrolled epilogue.
+    """
     per_sm = math.ceil(hint(tile.count(problem)) / problem.device.sms)
     together = min(resident, per_sm)
     step = max(
         tile.m * tile.n * tile.k / rate,
-        tile.stage_bytes(problem) / _L2_BYTES,
+        tile.stage_bytes(problem) / load_rate,
         _LOAD_LATENCY / (max(stages - 1, 1) * together),
     )
     main = math.ceil(hint(problem.k) / tile.k) * step
-    finish = tile.m * tile.n * ((epilogue.instructions + 4) / LANES + epilogue.bytes_per_element / _L2_BYTES)
+    issuing = (epilogue.instructions + 6) / LANES * (1 + 0.35 * max(0, code / _CACHED_CODE - 1))
+    finish = tile.m * tile.n * (issuing + epilogue.bytes_per_element / _EPILOGUE_BYTES)
     finish += _LOAD_LATENCY / together * (1 + len(epilogue.tile_loads))
-    hidden = 0.85 if overlapped else 0.6 if together > 1 else 0
+    hidden = 0.7 if overlapped else 0.3 if together > 1 else 0
     busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
     return _LAUNCH + setup + _smooth_max(busy, _traffic(problem, epilogue.bytes_per_element))
 

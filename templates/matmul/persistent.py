@@ -10,7 +10,7 @@ from .problem import Problem
 
 NAME = "persistent"
 
-_DESCRIPTORS = 2500  # cycles to build them
+_DESCRIPTORS = 5600  # cycles to build them
 _BARRIERS = 1024  # bytes of shared memory, with the room in which descriptors are built
 
 # (tile for 16-bit operands, width of an epilogue piece, warps, programs per SM, share of the peak rate)

@@ -1,7 +1,8 @@
 """One warp loads, and groups of warps take turns on the tensor cores. Written in Gluon.
 
-Two groups are enough to hide an epilogue that is shorter than the main loop; a longer one runs faster on
-more. With a very short epilogue two groups can instead work together on one larger tile, which reads less.
+A short epilogue is unrolled over the accumulator. A long one would then outgrow the instruction cache, so
+the tile is parked in shared memory and the epilogue loops over it. With a very short epilogue two groups
+can instead work together on one larger tile, which reads less.
 """
 
 import dataclasses
@@ -18,24 +19,22 @@ from .problem import Problem
 
 NAME = "pingpong"
 
-_SETUP = 3000  # cycles to build the descriptors and hand out the registers
+_SETUP = 4400  # cycles to build the descriptors and hand out the registers
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
+_LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
+_REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups
 
-_LONGEST_EPILOGUE = 4096  # instructions, unrolled over a large tile. A longer one spills, and builds slowly.
-_REGISTERS = {2: 240, 3: 160, 4: 112}  # for each thread, by the number of groups
-
-# (tile, groups, whether they work on it together, share of the peak rate)
+# (tile, groups, form, share of the peak rate)
 _TILES = (
-    (Tile(192, 128, 64), 2, False, 0.97),
-    (Tile(128, 128, 64), 2, False, 0.94),
-    (Tile(128, 128, 64), 3, False, 0.94),
-    (Tile(128, 64, 64), 2, False, 0.75),
-    (Tile(128, 64, 64), 4, False, 0.75),
-    (Tile(64, 128, 64), 2, False, 0.75),
-    (Tile(64, 128, 64), 3, False, 0.75),
-    (Tile(64, 128, 64), 4, False, 0.75),
-    (Tile(128, 256, 64), 2, True, 1.0),
-    (Tile(256, 128, 64), 2, True, 0.98),
+    (Tile(192, 128, 64), 2, "unrolled", 0.97),
+    (Tile(128, 128, 64), 2, "unrolled", 0.94),
+    (Tile(128, 64, 64), 2, "unrolled", 0.75),
+    (Tile(64, 128, 64), 2, "unrolled", 0.75),
+    (Tile(128, 128, 64), 3, "looped", 0.92),
+    (Tile(128, 128, 64), 2, "looped", 0.92),
+    (Tile(64, 128, 64), 2, "looped", 0.75),
+    (Tile(128, 256, 64), 2, "together", 1.0),
+    (Tile(256, 128, 64), 2, "together", 0.98),
 )
 
 
@@ -49,21 +48,25 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         raise Refusal("needs 16-bit operands")
     problem.require_tma()
     stored = epilogue.tma_stores.values()
-    # With nothing to read or write by pointer, the epilogue can stay in the accumulator's layout.
+    # With nothing to read or write by pointer, the result leaves by TMA.
     direct = not epilogue.tile_loads and [m.dtype for m in stored] == [problem.dtype] * len(epilogue.stores)
-    for tile, groups, together, share in _TILES:
+    for tile, groups, form, share in _TILES:
+        together, looped = form == "together", form == "looped"
         tile = dataclasses.replace(tile, stacked=_stacks(problem, tile))
         slabs = tile.m // 64 // (groups if together else 1)
-        per_thread = slabs * tile.n // 2
-        if per_thread > 64 and per_thread * epilogue.instructions > _LONGEST_EPILOGUE:
+        unrolled = 0 if looped else slabs * tile.n // 2 * epilogue.instructions
+        if unrolled > _LONGEST_UNROLLED or (looped and not epilogue.steps):
             continue
-        staging = groups * 64 * tile.n * 2
+        # A wide tile leaves in two pieces, which makes room for one more stage.
+        piece = 64 if looped else min(tile.n, 128) if direct else tile.n
+        staging = 2 * groups * (tile.m * tile.n if looped else 64 * piece)
         stages = min(8, (device.shared_per_program - _BARRIERS - staging) // tile.stage_bytes(problem))
+        counts = {"PIECE_N": piece, "GROUPS": groups, "SLABS": slabs, "STAGES": stages}
         found.append(
             Config(
-                name=f"{NAME} {tile} {'together' if together else f'{groups} groups'}",
+                name=f"{NAME} {tile} {groups} {form}",
                 template="matmul/pingpong.py.jinja",
-                constants={**tile.constants, "GROUPS": groups, "SLABS": slabs, "STAGES": stages},
+                constants=tile.constants | counts,
                 warps=4,
                 stages=1,
                 programs=Min(tile.count(problem), device.sms),
@@ -75,11 +78,13 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                     stages=stages,
                     resident=1,
                     overlapped=not together,
+                    code=groups * unrolled,
                     setup=_SETUP,
                 ),
                 options={
                     "direct": direct,
                     "together": together,
+                    "looped": looped,
                     "stacked": tile.stacked,
                     "registers": _REGISTERS[groups],
                 },

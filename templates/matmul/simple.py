@@ -17,18 +17,31 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     _, m, n, k = problem.hints
     if min(m, n, k) > _THIN:
         raise Refusal(f"no side is {_THIN} or shorter")
-    tiles = dict.fromkeys(_fit(m, n, k, depth) for depth in (16, 128, 1024))
+    tiles = [(_fit(m, n, k, depth), 4, False) for depth in (16, 128, 1024)]
+    # One row against a long matrix: memory is fastest when each program streams whole runs of weights.
+    if m == 1 and k >= 1024:
+        tiles[-1] = _fit(m, n, k, _PRODUCTS), 8, True
     return [
         Config(
-            name=f"{NAME} {tile}",
+            name=f"{NAME} {tile}{' streamed' * streamed}",
             template="matmul/simple.py.jinja",
             constants=tile.constants,
-            warps=4,
+            warps=warps,
             stages=1,
             programs=tile.count(problem),
-            cycles=cost.estimate(problem, epilogue, tile, rate=cost.LANES / 3, stages=1, resident=4),
+            cycles=cost.estimate(
+                problem,
+                epilogue,
+                tile,
+                rate=cost.LANES / 3,
+                stages=1,
+                resident=8,
+                # A first operand that every program shares comes from L1.
+                load_rate=cost.L2_BYTES * (1 + tile.m / tile.n if m <= tile.m else 1),
+            ),
+            options={"streamed": streamed},
         )
-        for tile in tiles
+        for tile, warps, streamed in tiles
     ]
 
 

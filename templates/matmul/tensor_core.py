@@ -8,6 +8,8 @@ from .problem import Problem
 
 NAME = "tensor_core"
 
+_UNALIGNED_BYTES = 16  # per SM and cycle
+
 # (tile for 16-bit operands, warps, stages at most, share of the peak rate)
 _TILES = (
     (Tile(128, 256, 64), 8, 3, 0.8),
@@ -17,6 +19,7 @@ _TILES = (
     (Tile(64, 128, 64), 4, 4, 0.65),
     (Tile(128, 64, 32), 4, 3, 0.55),
     (Tile(64, 64, 64), 4, 5, 0.5),
+    (Tile(64, 64, 32), 4, 3, 0.45),
     (Tile(64, 32, 128), 4, 5, 0.35),
     (Tile(32, 64, 128), 4, 5, 0.25),
     (Tile(32, 32, 32), 2, 3, 0.2),
@@ -42,7 +45,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             continue
         by_registers = 65536 // (tile.m * tile.n + 64 * 32 * warps)
         resident = min(by_registers, device.programs_per_sm((stages + spare) * tile.stage_bytes(problem)))
-        rate = share * cost.peak_rate(problem) / (1 if aligned and not problem.tf32 else 3)
+        rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
         found.append(
             Config(
                 name=f"{NAME} {tile}",
@@ -52,7 +55,13 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 stages=stages,
                 programs=tile.count(problem),
                 cycles=cost.estimate(
-                    problem, epilogue, tile, rate=rate, stages=stages if aligned else 1, resident=resident
+                    problem,
+                    epilogue,
+                    tile,
+                    rate=rate,
+                    stages=stages if aligned else 1,
+                    resident=resident,
+                    load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
                 ),
             )
         )

@@ -64,11 +64,19 @@ def test_the_fastest_fused_kernel_wins(track):
     assert len(decision.times) > 3
 
 
+@pytest.mark.parametrize(("computed", "winner"), [(False, "64x32x64"), (True, "32x64x64")])
+def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, computed, winner):
+    fast = {"tensor_core 64x32x64": Timing(60, 50, 10), "tensor_core 32x64x64": Timing(50, 60, 10)}
+    track.times = lambda name: fast.get(name, Timing(100, 100, 10))
+    (decision,) = track.run(lambda a, b: (a @ (b.flip(0) if computed else b)).relu(), effort="full")
+    assert decision.winner == f"tensor_core {winner}"
+
+
 @pytest.mark.parametrize(
     ("ours", "reason"),
     [
         (Timing(9.8, 9.8, 5), "our best ran at 1.02x"),
-        (Timing(5, 11, 5), "L2 cache"),
+        (Timing(11, 5, 5), "L2 cache"),
         (Timing(5, 5, 30), "longer to launch"),
     ],
 )

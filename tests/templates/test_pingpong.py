@@ -17,7 +17,9 @@ M, N, PROGRAMS = 2304, 512, 4
 @pytest.mark.parametrize(("depth", "only"), [(64, "128x128x64|128x256"), (704, ""), (768, "128x128x64")])
 def test_every_product_is_taken_once(depth, only):
     with config.patch(effort="full", _only=f"pingpong ({only})"):
-        builds = offline.build_choices("sm_90", F.linear, meta(M, depth), meta(N, depth))
+        builds = offline.build_choices(
+            "sm_90", lambda a, b: F.linear(a, b).relu(), meta(M, depth), meta(N, depth)
+        )
     assert builds
     for name, build in builds.items():
         _, width, step = map(int, re.findall(r"\d+", name)[:3])

@@ -42,11 +42,12 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     cols = left + tl.arange(0, BLOCK_N)[None, :]
     # Every position in a block of K has its own sum, so that threads share out K as well as the tile.
     sums = tl.zeros((BLOCK_M, BLOCK_K, BLOCK_N), tl.float32)
+    ms, ns = rows[:, :, None], cols[:, None, :]
     for k0 in range(0, K, BLOCK_K):
-        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
-        a = tl.load(arg_A + rows * (768) + ks[None, :] * (1), (rows < 3), other=0.0)
-        b = tl.load(arg_B + ks[:, None] * (1) + cols * (768))
-        sums += a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :]
+        ks = (k0 + tl.arange(0, BLOCK_K)[None, :, None]).to(INDEX)
+        a = tl.load(arg_A + ms * (768) + ks * (1), (ms < 3), other=0.0)
+        b = tl.load(arg_B + ks * (1) + ns * (768))
+        sums += a.to(tl.float32) * b.to(tl.float32)
     result = (tl.sum(sums, 1) + tl.load(arg_Bias + (cols)).to(tl.float32))
     tmp0 = result.to(tl.bfloat16).to(tl.float32)
     tmp1 = tmp0.to(tl.bfloat16)
@@ -190,12 +191,13 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
 
 def test_pingpong():
     assert_expected_inline(
-        kernel("pingpong 128x128x64 2"),
+        kernel("pingpong 128x128x64 2 unrolled"),
         """\
 def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 128
     GROUPS: tl.constexpr = 2
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
@@ -240,6 +242,7 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 128
     GROUPS: tl.constexpr = 2
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
@@ -265,14 +268,15 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 128
     GROUPS: tl.constexpr = 2
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 1000, 3072, 768
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
-    out0 = tma.make_tensor_descriptor(out_ptr0, [1000, 3072], [3072, 1], [64, BLOCK_N], gl.NVMMASharedLayout.get_default_for([64, BLOCK_N], tl.bfloat16))
-    staging = gl.allocate_shared_memory(tl.bfloat16, out0.block_type.shape, out0.layout)
+    out0 = tma.make_tensor_descriptor(out_ptr0, [1000, 3072], [3072, 1], [64, PIECE_N], gl.NVMMASharedLayout.get_default_for([64, PIECE_N], tl.bfloat16))
+    staging = gl.allocate_shared_memory(tl.bfloat16, [1, 64, PIECE_N], gl.NVMMASharedLayout.get_default_for([64, PIECE_N], tl.bfloat16))
     OUT: gl.constexpr = MMA
     steps = (K + BLOCK_K - 1) // BLOCK_K
     # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
@@ -315,11 +319,12 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
         mbarrier.arrive(empty.index(before(stage, STAGES)))
 
         rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
-        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
+        edge = left
         for slab in gl.static_range(SLABS):
             row = top + 64 * slab
-            rows = (row + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
             result = gl.convert_layout(rounded[slab], OUT)
+            rows = (row + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
+            cols = (edge + gl.arange(0, 128, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
             tmp0 = result.to(tl.bfloat16).to(tl.float32)
             tmp1 = tmp0.to(tl.bfloat16)
             tmp2 = tmp1.to(tl.float32)
@@ -328,13 +333,13 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             tmp5 = tmp3 <= tmp4
             tmp6 = tl.full([], 0.0, tl.float32)
             tmp7 = tl.where(tmp5, tmp6, tmp0)
-            packed = tmp7.to(tl.bfloat16)
+            pieces = (tmp7.to(tl.bfloat16),)
             tma.store_wait(0)
             gl.barrier()
-            staging.store(packed)
+            staging.index(0).store(pieces[0])
             hopper.fence_async_shared()
             gl.barrier()
-            tma.async_copy_shared_to_global(out0, [row, left], staging)
+            tma.async_copy_shared_to_global(out0, [row, edge], staging.index(0))
     tma.store_wait(0)
 """,
     )

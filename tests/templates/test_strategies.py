@@ -12,11 +12,14 @@ from support import quarters as q
 from inductor_ext import config
 from inductor_ext.select import verify
 
-PINGPONG = pytest.param("pingpong", bf16, marks=pytest.mark.gpu)
-STRATEGIES = [("simple", f16), ("tiled", f32), ("tensor_core", bf16), ("persistent", f16), PINGPONG]
+STRATEGIES = [("simple", f16), ("tiled", f32), ("tensor_core", bf16), ("persistent", f16)]
+STRATEGIES += [
+    pytest.param(f"pingpong .* {form}", bf16, marks=pytest.mark.gpu) for form in ("unrolled", "looped")
+]
 
 
-def assert_won(made, strategy):
+def assert_won(made, pattern):
+    strategy = pattern.split()[0]
     if DEVICE == "cuda" and "sm_" in made[0].refusals.get(strategy, ""):
         pytest.skip(made[0].refusals[strategy])
     assert [decision.winner.split()[0] for decision in made] == [strategy], made
@@ -104,7 +107,7 @@ def test_a_result_split_by_columns(strategy, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [8, 64, 100])
-@pytest.mark.parametrize("tile", ["192x128x64", "128x256x64"])
+@pytest.mark.parametrize("tile", ["192x128x64", "128x256x64", "128x128x64 3 looped"])
 def test_short_batches_that_share_a_tile_are_each_written_once(tile, rows):
     def fn(total, scale, x, w):
         product = torch.bmm(x.transpose(0, 1), w.T.expand(7, -1, -1))
@@ -114,6 +117,13 @@ def test_short_batches_that_share_a_tile_are_each_written_once(tile, rows):
         return q(7, rows, 136), q(7, 1, 1), q(rows, 7, 72), q(136, 72)
 
     assert_won(matches_eager(fn, operands, only=f"pingpong {tile}"), "pingpong")
+
+
+def test_one_row_streams_the_weights():
+    made = matches_eager(
+        lambda x, w: F.linear(x, w).relu(), lambda: (q(1, 5000), q(9, 5000)), only="streamed"
+    )
+    assert_won(made, "simple")
 
 
 @pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES[:3])
