@@ -29,3 +29,13 @@ def test_a_bias_that_stock_takes_out_is_named_as_an_add():
     with config.patch(mode="force"), decisions() as made:
         testing.generated_code(lambda *args: torch.nn.functional.linear(*args).relu(), *args)
     assert made[0].fused == ("add", "relu")
+
+
+def test_a_library_call_is_not_named_as_fused():
+    def fn(image, kernel, bias, x, w):
+        return torch.nn.functional.conv2d(image, kernel, bias)[0] + x @ w
+
+    args = meta(1, 8, 64, 64), meta(1, 8, 1, 1), meta(1), meta(64, 72), meta(72, 64)
+    with config.patch(mode="force"), decisions() as made:
+        testing.generated_code(fn, *args)
+    assert made[0].fused == ("add",)

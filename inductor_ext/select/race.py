@@ -17,7 +17,8 @@ from .rank import Choice
 from .site import Site
 
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
-_MODEL_MARGIN = 0.15  # the same, for an estimate
+_TIE = 0.01  # times that are closer than this share count as equal
+_MODEL_MARGIN = 0.15  # as _NOISE, for an estimate
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
 
@@ -67,7 +68,9 @@ class Race:
         timings = self._time(names, built) if names and may_time() else {}
         times = {name: round(self._gpu(timing), 2) for name, timing in timings.items()}
         outcome = Outcome(None, "no candidate is left")
-        for name in sorted(names, key=lambda name: times.get(name, 0)):
+        # Names are in the cost model's order, which decides among those too close to tell apart.
+        tie = min((times.get(name, 0) for name in names), default=0) * (1 + _TIE)
+        for name in sorted(names, key=lambda name: max(times.get(name, 0), tie)):
             verdict = self._judge(name, timings) if timings else by_estimate(self._site, self._choices[name])
             if verdict.winner is None:
                 outcome = outcome if outcome.times else dataclasses.replace(verdict, times=times)

@@ -73,6 +73,8 @@ class Site:
 def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode) -> tuple[str, ...]:
     """The ATen ops that `nodes` came from, as the model called them, apart from views and casts."""
     origins = OrderedSet(origin for node in nodes for origin in node.node.origins) - after.node.origins
+    # A copy or a bias that stock makes for a library call bears that call's name.
+    origins -= OrderedSet(op.fx_node for op in V.graph.operations if isinstance(op, ir.ExternKernel))
     working = [origin for origin in sorted(origins) if not getattr(origin.target, "is_view", False)]
     ops = [origin.meta.get("original_aten", origin.target) for origin in working]
     # Stock may take an op's bias out of it, as an add that still bears the op's name.

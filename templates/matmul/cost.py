@@ -46,12 +46,10 @@ class Tile:
     def cut_to(self, problem: "Problem") -> "Tile":
         """No larger than a static size needs, down to the 16 that a dot product takes."""
         sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
-        return Tile(
-            *(
-                min(side, max(16, next_power_of_2(int(size)))) if size.is_number else side
-                for side, size in sides
-            )
+        m, n, k = (
+            min(side, max(16, next_power_of_2(int(size)))) if size.is_number else side for side, size in sides
         )
+        return Tile(m, n, k)
 
     def count(self, problem: "Problem") -> sympy.Expr:
         batches, m, n, _ = problem.size

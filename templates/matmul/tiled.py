@@ -29,6 +29,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not problem.exact_fp32 and problem.device.capability >= (8, 0):
         raise Refusal("tensor cores are faster for this dtype")
     run = 0 if V.graph.sizevars.statically_known_leq(problem.k, 2 * _RUN) else _RUN
+    tiles = [(tile.cut_to(problem), warps, share) for tile, warps, share in _TILES]
     return [
         Config(
             name=f"{NAME} {tile}",
@@ -42,7 +43,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             ),
             options={"run": run},
         )
-        for tile, warps, share in ((tile.cut_to(problem), *rest) for tile, *rest in _TILES)
+        for tile, warps, share in tiles
         # A run needs a second accumulator, for which the largest tile has no registers.
         if not run or tile.m * tile.n < 128 * 128
     ]

@@ -64,6 +64,16 @@ def test_the_fastest_fused_kernel_wins(track):
     assert len(decision.times) > 3
 
 
+def test_the_cost_model_breaks_a_tie(track):
+    (decision,) = track.run()
+    last = list(decision.times)[-1]
+    track.times = lambda name: Timing(*[{STOCK: 100, last: 49.8}.get(name, 50)] * 2, 10)
+    with inductor_config.patch(force_disable_caches=True):
+        (again,) = track.run()
+    assert again.times[last] == 49.8
+    assert again.winner == decision.winner != last
+
+
 @pytest.mark.parametrize(("computed", "winner"), [(False, "64x32x64"), (True, "32x64x64")])
 def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, computed, winner):
     fast = {"tensor_core 64x32x64": Timing(60, 50, 10), "tensor_core 32x64x64": Timing(50, 60, 10)}

@@ -92,17 +92,32 @@ def test_an_epilogue_with_every_kind_of_access(strategy, dtype):
 
 @pytest.mark.parametrize(("strategy", "dtype"), STRATEGIES)
 def test_a_result_split_by_columns(strategy, dtype):
+    unit = 128 if "looped" in strategy else 64  # the width of its narrowest tile
+
     def fn(x, w, bias, other):
-        first, _, second, third = (x @ w).add(bias[None, None])[0].split([128, 64, 64, 128], -1)
-        heads = third.unflatten(-1, (4, 32)).transpose(0, 1).contiguous()
+        first, _, second, third = (x @ w).add(bias[None, None])[0].split([2 * unit, unit, unit, 2 * unit], -1)
+        heads = third.unflatten(-1, (4, -1)).transpose(0, 1).contiguous()
         return first.relu(), second * other, heads
 
     def operands():
-        return q(200, 24, dtype=dtype), q(24, 384, dtype=dtype), q(384, dtype=dtype), q(200, 64, dtype=dtype)
+        return tuple(
+            q(*shape, dtype=dtype) for shape in ((200, 24), (24, 6 * unit), (6 * unit,), (200, unit))
+        )
 
     made = matches_eager(fn, operands, only=strategy)
     assert_won(made, strategy)
     assert not [reason for reason in made[0].refusals if reason.startswith("fusing")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["128x128x64 3 looped", "192x128x64 2 unrolled", "128x256x64 2 together"])
+def test_several_outputs_leave_by_tma_through_one_block(form):
+    def fn(x, w):
+        product = x @ w
+        return product.relu(), *(half * 2 for half in product.chunk(2, -1))
+
+    made = matches_eager(fn, lambda: (q(20001, 40), q(40, 512)), only=f"pingpong {form}")
+    assert_won(made, "pingpong")
 
 
 @pytest.mark.gpu
