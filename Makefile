@@ -19,7 +19,7 @@ lint: $(VENV)/lint.done
 	rm -rf build $(VENV)/installed
 	$(PIP) --no-deps --target $(VENV)/installed .
 	cd $(VENV)/installed && ../bin/mypy --config-file ../../pyproject.toml -p inductor_ext
-	$(VENV)/bin/mypy examples
+	cd $(VENV)/installed && ../bin/mypy --config-file ../../pyproject.toml ../../examples
 
 $(VENV)/%.done: pyproject.toml | $(VENV)/created
 	@echo "Installing into $(VENV). If torch is needed, that is several GB."
