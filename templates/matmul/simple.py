@@ -10,7 +10,7 @@ from .problem import Problem
 NAME = "simple"
 
 _THIN = 32
-_PRODUCTS = 4096  # in registers at once: 32 for each thread
+_PRODUCTS = 4096  # in registers at once
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
