@@ -1,9 +1,8 @@
 """What was chosen for each op, and why."""
 
 import dataclasses
-import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from . import _cache
 
@@ -49,21 +48,21 @@ def _row(decision: Decision) -> tuple[str, str, str, str, str, str]:
     return decision.op, decision.problem, decision.winner, fused, shown, decision.reason
 
 
-_graphs: list[list[Decision]] = []
+_decisions: list[Decision] = []
 _published: set[str] = set()
 
 
 def report() -> Report:
     """The decisions of every graph compiled so far in this process."""
-    return Report(itertools.chain.from_iterable(_graphs))
+    return Report(_decisions)
 
 
-def record(decisions: Iterable[Decision]) -> str:
+def record(decisions: Sequence[Decision]) -> str:
     """Add one graph's decisions. Returns the key under which `restore` finds them in a later process."""
-    _graphs.append(list(decisions))
-    for decision in _graphs[-1]:
+    _decisions.extend(decisions)
+    for decision in decisions:
         log.info("%s", decision)
-    fields = [dataclasses.asdict(decision) for decision in _graphs[-1]]
+    fields = [dataclasses.asdict(decision) for decision in decisions]
     key = _cache.digest(_cache.source_hash(), fields)
     _cache.write("reports", key, fields)
     _published.add(key)
@@ -75,4 +74,4 @@ def restore(key: str) -> None:
     if key not in _published:
         _published.add(key)
         stored = _cache.read("reports", key) or []
-        _graphs.append([Decision(**{**fields, "fused": tuple(fields["fused"])}) for fields in stored])
+        _decisions.extend([Decision(**{**fields, "fused": tuple(fields["fused"])}) for fields in stored])

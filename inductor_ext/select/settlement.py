@@ -95,10 +95,10 @@ def _race(undecided: Sequence[tuple[_Case, Site]]) -> None:
     for case, site in undecided:
         with case.falling_back():
             key = _key(site, case.choices)
-            if key not in equal and not (outcome := _recall(key, case.choices)):
-                races[key] = Race(site, case.choices), site.node.get_device()
-            elif key not in equal:
-                case.outcome = outcome
+            if key not in equal:
+                case.outcome = _recall(key, case.choices)
+                if case.outcome is None:
+                    races[key] = Race(site, case.choices), site.node.get_device()
             equal.setdefault(key, []).append(case)
     if races:
         with trial.unbundled(), unset_fake_temporarily(), torch.no_grad():

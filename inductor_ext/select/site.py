@@ -47,7 +47,8 @@ class Site:
     @property
     def weights_are_cold(self) -> bool:
         """A model's parameters come from memory. What the graph has just computed is still in L2."""
-        return self.problem.weights.buffer in (*V.graph.graph_inputs, *V.graph.constants)
+        name = self.problem.weights.buffer
+        return name in V.graph.graph_inputs or name in V.graph.constants
 
     @functools.cached_property
     def fused(self) -> tuple[str, ...]:
@@ -78,8 +79,8 @@ def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode) -> tu
     working = [origin for origin in sorted(origins) if not getattr(origin.target, "is_view", False)]
     ops = [origin.meta.get("original_aten", origin.target) for origin in working]
     # Stock may take an op's bias out of it, as an add that still bears the op's name.
-    own = {origin.meta.get("original_aten") for origin in [after.node.origin_node] if origin}
-    ops = [origin.target if op in own else op for origin, op in zip(working, ops, strict=True)]
+    own = after.node.origin_node and after.node.origin_node.meta.get("original_aten")
+    ops = [origin.target if op is own else op for origin, op in zip(working, ops, strict=True)]
     names = [op.overloadpacket.__name__ for op in ops if hasattr(op, "overloadpacket") and not op.is_view]
     hidden = {"_unsafe_view", "convert_element_type", "_to_copy"}
     return tuple(dict.fromkeys(name for name in names if name not in hidden))

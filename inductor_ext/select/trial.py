@@ -27,8 +27,7 @@ from inductor_ext._compat import hint
 from .buffers import Buffers
 from .rank import Choice
 from .site import Site
-
-Launch = Callable[[], object]
+from .timer import Launch
 
 _NAME = "triton_"
 

@@ -36,10 +36,7 @@ def generated_code(fn: Callable[..., Any], *args: Any, arch: str = "sm_90") -> s
     `fn` is a function or a module that compiles to one graph. Only the sizes, strides and dtypes of `args`
     matter, so they may be on any device, "meta" included. Kernels are chosen by the cost model.
     """
-    return emit(fn, args, arch, dynamic=False)
 
-
-def emit(fn: Callable[..., Any], args: Any, arch: str, **compile_options: Any) -> str:
     def stop(graph: GraphLowering) -> None:
         raise _Emitted(graph.codegen()[0].value)
 
@@ -60,7 +57,7 @@ def emit(fn: Callable[..., Any], args: Any, arch: str, **compile_options: Any) -
         if isinstance(fn, torch.nn.Module):
             fn = copy.deepcopy(fn, {id(tensor): twin(tensor) for tensor in (*fn.parameters(), *fn.buffers())})
         try:
-            torch.compile(fresh, backend="inductor", **{"fullgraph": True, **compile_options})(*args)
+            torch.compile(fresh, backend="inductor", fullgraph=True, dynamic=False)(*args)
         except _Emitted as emitted:
             return str(emitted.args[0])
     raise ValueError("fn computes nothing on tensors, so there is no code")
