@@ -1,29 +1,27 @@
 """Times single ops in eager, default torch.compile, max-autotune and inductor_ext.
 
-An op is OP:SIZES[:DTYPE]. OP is mm, linear (with a bias), bmm, digamma or copy; a matmul may be followed by
-+EPILOGUE. SIZES is MxNxK, BxMxNxK for bmm, or a count of elements. A suite's name stands for its ops.
+An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
 
-  python examples/op_speedup.py activations digamma
-  python examples/op_speedup.py linear+gelu:4096x3072x768 bmm:96x197x197x64:float16
+  OP           SIZES
+  mm, linear   MxNxK (linear has a bias)
+  bmm          BxMxNxK
+  conv         INPUT,WEIGHT[,STRIDE], such as 64x3x224x224,64x3x7x7,2. The groups follow from the two shapes.
+               Padded to keep the size unless the stride is the filter's side. Channels are last.
+  plainconv    as conv, with the channels first
+  digamma, copy  a count of elements
+
+A STEP is relu, gelu, silu, hardshrink or digamma; after a conv also bn (batch norm), scale (and shift, for
+each channel) or add (a residual).
+
+  python examples/op_speedup.py activations depthwise
+  python examples/op_speedup.py linear+gelu:4096x3072x768 conv+bn+relu:32x64x56x56,64x64x3x3:float16
 """
 
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import benchmark
-import torch
-import torch.nn.functional as F
-from measure import Workload
+import ops
 
-EPILOGUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "": lambda y: y,
-    "gelu": F.gelu,
-    "silu": F.silu,
-    "relu": F.relu,
-    "hardshrink": F.hardshrink,
-    "digamma": torch.digamma,
-}
 SUITES = {
     "activations": """linear+hardshrink:16384x3072x768 linear+gelu:16384x3072x768 linear+gelu:8192x8192x2048
         linear+gelu:200704x384x96""",
@@ -39,40 +37,22 @@ SUITES = {
         bmm:4096x16x16x16 bmm:64x1x128x2048""",
     "float32": """mm:2048x2048x2048:float32 linear+gelu:4096x1024x256:float32 linear+relu:64x256x128:float32
         mm:1x2048x2048:float32 bmm:128x64x64x64:float32 linear:1000x63x101:float32""",
+    "dense": """conv+scale+relu:64x64x56x56,64x64x3x3 conv+scale+relu:64x128x28x28,128x128x3x3
+        conv+scale+relu:64x256x14x14,256x256x3x3 conv+scale+relu:64x512x7x7,512x512x3x3
+        conv+scale+add+relu:64x64x56x56,256x64x1x1 conv+scale+add+relu:64x256x14x14,1024x256x1x1
+        conv+scale+relu:64x1024x14x14,256x1024x1x1 conv+scale+relu:64x3x224x224,64x3x7x7,2""",
+    "depthwise": """conv+scale+relu:64x32x112x112,32x1x3x3 conv+scale+relu:64x144x56x56,144x1x3x3
+        conv+scale+relu:64x384x14x14,384x1x3x3 conv+scale+relu:64x96x56x56,96x1x7x7
+        conv+scale+relu:64x384x14x14,384x1x7x7""",
+    "convs": """conv:8x320x64x64,320x320x3x3 conv+bn+relu:1x512x7x7,512x512x3x3
+        conv:64x3x224x224,768x3x16x16,16 conv:64x3x224x224,96x3x4x4,4
+        conv+bn+relu:64x128x56x56,128x4x3x3 conv+bn+relu:32x336x14x14,336x24x3x3
+        conv+bn+silu:16x48x81x81,96x48x3x3,2:float16 conv+relu:8x35x29x38,70x35x3x3
+        conv+bn:64x512x28x28,1024x512x1x1,2 conv+bn+silu:64x240x28x28,240x1x5x5 conv:8x128x56x56,128x1x31x31
+        conv+bn+relu:32x64x56x56,64x64x3x3:float32 conv+bn+relu:4x64x16x28x28,64x64x3x3x3
+        plainconv+gelu:16x512x1500,512x512x3,2 plainconv+silu:8x2048x2048,2048x1x4
+        plainconv+relu:2x32x16x32x32,32x32x3x3x3 conv+relu:1x8x8x8,8x8x3x3""",
 }
-
-_SPEC = re.compile(
-    r"(?P<op>mm|linear|bmm|digamma|copy)(?:\+(?P<epilogue>\w+))?:(?P<sizes>[1-9]\d*(?:x[1-9]\d*)*)"
-    r"(?::(?P<dtype>bfloat16|float16|float32))?"
-)
-_RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1}
-
-
-def workload(spec: str, device: str = "cuda") -> Workload:
-    """Raises ValueError if `spec` is not an op."""
-    match = _SPEC.fullmatch(spec)
-    if not match or match["sizes"].count("x") + 1 != _RANKS[match["op"]]:
-        raise ValueError(f"{spec!r} is neither an op nor one of the suites {', '.join(SUITES)}")
-    if (match["epilogue"] or "") not in EPILOGUES:
-        raise ValueError(f"the epilogue must be one of {', '.join(filter(None, EPILOGUES))}")
-    op, finish = match["op"], EPILOGUES[match["epilogue"] or ""]
-    sizes = [int(size) for size in match["sizes"].split("x")]
-    torch.manual_seed(0)
-
-    def normal(*shape: int, spread: float = 1) -> torch.Tensor:
-        return (torch.randn(shape, device=device) * spread).to(getattr(torch, match["dtype"] or "bfloat16"))
-
-    if len(sizes) == 1:
-        alone = torch.digamma if op == "digamma" else torch.neg  # a clone would compile to nothing
-        return Workload(spec, lambda x: finish(alone(x)), (normal(*sizes, spread=4),))
-    *batch, m, n, k = sizes
-    weights = [normal(*batch, *((k, n) if batch else (n, k)), spread=k**-0.5)]
-    weights += [normal(n)] if op == "linear" else []
-    product = torch.bmm if batch else F.linear
-    flops = 2 * math.prod(sizes)
-    return Workload(
-        spec, lambda *args: finish(product(*args)), (normal(*batch, m, k),), tuple(weights), flops
-    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -84,11 +64,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     specs = [spec for name in options.ops or SUITES for spec in SUITES.get(name, name).split()]
     try:
         for spec in specs:
-            workload(spec, device="meta")
+            ops.workload(spec, device="meta")
     except ValueError as error:
         parser.error(str(error))
     benchmark.require_gpu()
-    benchmark.run(map(workload, specs), len(specs), options)
+    benchmark.run(map(ops.workload, specs), len(specs), options)
 
 
 if __name__ == "__main__":

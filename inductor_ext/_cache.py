@@ -36,7 +36,9 @@ def stamp() -> str:
     if config.mode == "off":
         return "off"  # stock's code, whatever our source
     settings = [getattr(config, name) for name in config._SETTINGS]
-    return digest(source_hash(), settings, _target.current.name, torch._C._get_sm_carveout_experimental())
+    cudnn = torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision
+    carve_out = torch._C._get_sm_carveout_experimental()
+    return digest(source_hash(), settings, _target.current.name, cudnn, carve_out)
 
 
 def _path(kind: str, key: str) -> Path:

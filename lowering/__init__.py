@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import activation, linspace, mm, shrink, special
+from . import activation, conv, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
 
 #: Each is called with the lowering that it replaces, then the op's arguments.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     **activation.LOWERINGS,
+    **conv.LOWERINGS,
     **linspace.LOWERINGS,
     **mm.LOWERINGS,
     **shrink.LOWERINGS,

@@ -9,8 +9,9 @@ from torch._inductor.virtualized import V
 
 from inductor_ext._compat import hint
 
-from .matrix import COLS, COORDINATES, ROWS, TMA_ALIGNMENT, Matrix, is_multiple, simplify
+from .matrix import COLS, COORDINATES, ROWS, Matrix, simplify
 from .placement import Part, Step, Trace
+from .tensor import TMA_ALIGNMENT, is_multiple
 
 _FREE = frozenset({"constant", "to_dtype", "to_dtype_bitcast", "abs", "neg", "load", "store", "masked"})
 # Library functions take many instructions. Anything not named here counts as one.
@@ -66,7 +67,7 @@ class Epilogue:
             trace = Trace.of(part.steps)
             for found, accesses in ((trace.loads, loads), (trace.stores.items(), stores)):
                 accesses += [Access(name, simplify(index, part.size), part.size) for name, index in found]
-            count = sum(_DEAR.get(op, 1) for op in trace.ops if op not in _FREE)
+            count = sum(_DEAR.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
             instructions += count * _share(part.size, output)
         written = {store.buffer for store in stores}
         return Epilogue(

@@ -3,7 +3,9 @@
 Besides Inductor's `def_kernel`, `gen_argdefs` and `gen_defines`, a template can call:
 
 - `store_output(value)`, once, where `batch`, `rows` (a column vector), `cols` (a row vector) and `left` (the
-  tile's first column) are in scope;
+  tile's first column) are in scope. What it returns may be printed again;
+- `column_work()`, before a loop in which `cols` stays the same, to take what depends on nothing else out of
+  the epilogue;
 - `read(matrix)` for the elements of a matrix at those coordinates;
 - `pointer(matrix)` for the address of its first element.
 
@@ -11,6 +13,7 @@ Any size that a template prints is passed to the kernel if it is symbolic.
 """
 
 import contextlib
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -23,7 +26,7 @@ import sympy
 import torch
 from torch._inductor import config as inductor_config
 from torch._inductor import ir
-from torch._inductor.codegen.common import DeferredLine
+from torch._inductor.codegen.common import DeferredLine, WorkspaceArg, WorkspaceZeroMode
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.triton import IndexingOptions, TritonKernelOverrides, TritonScheduling, texpr
 from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
@@ -34,15 +37,17 @@ from torch.utils._ordered_set import OrderedSet
 
 from inductor_ext import _compat
 
+from . import hoisting
 from .epilogue import Epilogue
-from .matrix import COLS, ROWS, Matrix, is_multiple, simplify
+from .matrix import COLS, ROWS, Matrix, simplify
 from .parts.maths import HALVES
 from .placement import Part
 from .strategy import Config, Problem
+from .tensor import Tensor, is_multiple
 
 _IMPORTS = """
 from inductor_ext.templates import launch
-from inductor_ext.templates.parts import tiles
+from inductor_ext.templates.parts import split_k, tiles
 """
 _GLUON_IMPORTS = """
 from triton.experimental import gluon
@@ -51,6 +56,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 """
 _EPILOGUE = "<FUSED_EPILOGUE>"
+_COLUMN_WORK = "<COLUMN_WORK>"
 _TILE = ("ROWS", "COLS")
 
 
@@ -72,6 +78,7 @@ _JINJA = jinja2.Environment(
     finalize=jinja2.pass_context(lambda context, value: _print(value)),
 )
 _JINJA.filters["code"] = _print
+_JINJA.filters["product"] = math.prod
 _JINJA.tests["multiple_of"] = is_multiple
 _JINJA.globals.update(GLUON_BARRIER=_compat.GLUON_BARRIER)
 
@@ -81,11 +88,56 @@ def _grid(programs: Any, meta: Any) -> tuple[Any, int, int]:
     return programs, 1, 1  # the other two axes end at 65,535
 
 
+def _workspace(config: Config, output: ir.Buffer) -> WorkspaceArg:
+    return WorkspaceArg(
+        count=config.workspace,
+        zero_mode=WorkspaceZeroMode.UNINITIALIZED,
+        device=output.get_device(),
+        outer_name=f"workspace_{output.get_name()}",
+        dtype=torch.float32,
+    )
+
+
+def _extreme(name: str, a: Any, b: Any) -> str:
+    """One instruction where stock's helper takes two or three."""
+    dtypes = {getattr(x, "dtype", None) for x in (a, b)}
+    if torch.float32 in dtypes and dtypes <= {torch.float32, torch.int32}:
+        return f"tl.{name}({a}, {b}, tl.PropagateNan.ALL)"
+    return getattr(TritonKernelOverrides, name)(a, b)
+
+
 class _Overrides(TritonKernelOverrides):
     @classmethod
     def constant(cls, value: Any, dtype: torch.dtype) -> str:
         # A scalar suits any shape, and in Gluon any layout.
         return cls._shaped_constant(value, dtype, shape=[])
+
+    @staticmethod
+    def maximum(a: Any, b: Any) -> str:
+        return _extreme("maximum", a, b)
+
+    @staticmethod
+    def minimum(a: Any, b: Any) -> str:
+        return _extreme("minimum", a, b)
+
+    @staticmethod
+    def sqrt(x: Any) -> Any:
+        kernel = V.kernel
+        root = kernel.cse.generate(
+            kernel.compute, TritonKernelOverrides.sqrt(x), dtype=x.dtype, shape=x.shape
+        )
+        kernel.radicands[root] = x
+        return root
+
+    @staticmethod
+    def reciprocal(x: Any) -> Any:
+        """Batch norm's 1 / sqrt(x) in one instruction, which is as accurate as Triton's division alone."""
+        exact = inductor_config.emulate_precision_casts or inductor_config.eager_numerics.division_rounding
+        if exact or x not in V.kernel.radicands or x.dtype != torch.float32:
+            return TritonKernelOverrides.reciprocal(x)
+        return ops.inline_asm_elementwise(
+            V.kernel.radicands[x], asm="rsqrt.approx.f32 $0, $1;", constraints="=f,f"
+        )
 
 
 class _Render(PartialRender):
@@ -94,10 +146,11 @@ class _Render(PartialRender):
         self.kernel = kernel
 
     def finalize_remaining(self) -> str:
-        def indented(match: re.Match[str]) -> str:
-            return textwrap.indent(self.kernel.epilogue_code(), match[1])
-
-        return re.sub(rf"^( *){_EPILOGUE}", indented, super().finalize_remaining(), flags=re.MULTILINE)
+        text, epilogue = super().finalize_remaining(), self.kernel.epilogue_code()
+        columns, rest = hoisting.split(epilogue) if _COLUMN_WORK in text else ("", epilogue)
+        code = {_COLUMN_WORK: columns, _EPILOGUE: rest}
+        markers = re.compile(rf"^( *)({'|'.join(code)})", re.MULTILINE)
+        return markers.sub(lambda match: textwrap.indent(code[match[2]], match[1]), text)
 
 
 class TemplateKernel(TritonTemplateKernel):
@@ -114,6 +167,7 @@ class TemplateKernel(TritonTemplateKernel):
         self.problem, self.epilogue, self.config = problem, epilogue, config
         self._wide = not self._fits_32_bits()
         self._tma_store: Any = None
+        self.radicands: dict[Any, Any] = {}  # by their square roots
         self._start, self._size = 0, problem.output.size  # the window that code is being generated for
         constants = {**config.constants, "INDEX": self.index_dtype}
         super().__init__(
@@ -126,8 +180,9 @@ class TemplateKernel(TritonTemplateKernel):
             grid_fn=_grid,
             meta=dict(config.constants),
             call_sizes=[config.programs],
+            workspace_arg=_workspace(config, output) if config.workspace != 0 else None,
         )
-        self._register_extra_template_env_fns(self.read, self.pointer)
+        self._register_extra_template_env_fns(self.read, self.pointer, self.column_work)
 
     def _fits_32_bits(self) -> bool:
         names = [matrix.buffer for matrix in self.problem.inputs.values()]
@@ -142,7 +197,7 @@ class TemplateKernel(TritonTemplateKernel):
 
     def render_config(self) -> PartialRender:
         variables = {
-            "p": self.problem,
+            "p": self.config.problem or self.problem,
             "epilogue": self.epilogue,
             **self.config.constants,
             **self.config.options,
@@ -160,13 +215,16 @@ class TemplateKernel(TritonTemplateKernel):
 
     # What templates call.
 
-    def pointer(self, matrix: Matrix) -> str:
-        is_input = matrix in self.problem.inputs.values()
+    def pointer(self, matrix: Tensor) -> str:
+        is_input = any(matrix.buffer == operand.buffer for operand in self.problem.inputs.values())
         base = self.args.input(matrix.buffer) if is_input else self.args.output(matrix.buffer)
         return base if matrix.offset == 0 else f"{base} + ({_print(matrix.offset)})"
 
     def read(self, matrix: Matrix) -> str:
         return self._load_expression(matrix.buffer, matrix.index)
+
+    def column_work(self) -> str:
+        return _COLUMN_WORK
 
     def store_output(self, value: str, tma_store: Any = None) -> str:
         """Round `value` to the output's dtype, run the epilogue on it, and store what is needed.
@@ -216,9 +274,10 @@ class TemplateKernel(TritonTemplateKernel):
         _, height, width = self._size
         axes = [("ROWS", "rows", height, "BLOCK_M"), ("COLS", "cols", width, "BLOCK_N")]
         return [
-            f"({name} < {_print(size)})"
+            self.config.masks.get(name, f"({name} < {_print(size)})")
             for axis, name, size, block in axes
-            if axis in shape and not is_multiple(size, self.config.constants[block])
+            if axis in shape
+            and (name in self.config.masks or not is_multiple(size, self.config.constants[block]))
         ]
 
     def _address(self, base: str, index: sympy.Expr, whole_tile: bool) -> tuple[str, list[str]]:

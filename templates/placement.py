@@ -15,13 +15,16 @@ from torch._inductor.ops_handler import MockHandler, WrapperHandler
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from .matrix import COORDINATES, Matrix, is_multiple, within
+from .matrix import COORDINATES, ROWS, Matrix, within
 from .strategy import Refusal
+from .tensor import equal, is_multiple
 
 # Candidates are timed on random data, on which these could fault or assert. A fault ends the process.
 _DATA_DEPENDENT = frozenset({"indirect_indexing", "check_bounds", "bucketize", "device_assert_async"})
+_VARYING = "varying"
 _WINDOW_ALIGNMENT = 64  # every strategy has a tile whose width divides this
 
 
@@ -76,10 +79,6 @@ def _window(origin: sympy.Expr, elements: sympy.Expr, output: Matrix) -> Matrix:
     return output
 
 
-def _equal(left: sympy.Expr, right: sympy.Expr) -> bool:
-    return V.graph.sizevars.statically_known_equals(left, right)
-
-
 def _invert(
     read: sympy.Expr, loops: Sequence[sympy.Symbol], sizes: Sequence[sympy.Expr], output: Matrix
 ) -> list[sympy.Expr]:
@@ -92,8 +91,8 @@ def _invert(
     for stride, digits in _dense_runs(output):
         end = stride * sympy.prod(size for _, size in digits)
         chain = {}
-        while not _equal(stride, end):
-            loop = next((loop for loop, (step, _) in unsolved.items() if _equal(step, stride)), None)
+        while not equal(stride, end):
+            loop = next((loop for loop, (step, _) in unsolved.items() if equal(step, stride)), None)
             if loop is None:
                 raise refusal
             chain[loop] = unsolved.pop(loop)[1]
@@ -115,7 +114,7 @@ def _dense_runs(output: Matrix) -> list[tuple[sympy.Expr, _Digits]]:
     runs: list[tuple[sympy.Expr, _Digits]] = []
     end = sympy.S.Zero
     for stride, coordinate, size in dimensions:
-        if not _equal(stride, end):
+        if not equal(stride, end):
             runs.append((stride, []))
         runs[-1][1].append((coordinate, size))
         end = stride * size
@@ -127,10 +126,10 @@ def _regroup(digits: _Digits, radices: Sequence[sympy.Expr]) -> list[sympy.Expr]
     result, pending = [], list(digits)
     value, span = sympy.S.Zero, sympy.S.One
     for radix in radices:
-        while pending and not (_equal(span, radix) or is_multiple(span, radix)):
+        while pending and not (equal(span, radix) or is_multiple(span, radix)):
             digit, size = pending.pop(0)
             value, span = value + span * digit, span * size
-        if _equal(span, radix):
+        if equal(span, radix):
             result.append(value)
             value, span = sympy.S.Zero, sympy.S.One
         else:
@@ -145,6 +144,8 @@ class Trace(WrapperHandler):
     def __init__(self) -> None:
         super().__init__(MockHandler())
         self.ops: list[str] = []
+        self.ops_per_element: list[str] = []
+        """Without those that are the same for every row."""
         self.loads: list[tuple[str, sympy.Expr]] = []
         self.stores: dict[str, sympy.Expr] = {}
 
@@ -166,4 +167,12 @@ class Trace(WrapperHandler):
             self.stores[args[0]] = args[1]
         # A bare name for every operand, or the mock's nested strings would grow exponentially.
         result = super()._default(name, args, kwargs)
-        return "value" if isinstance(result, str) else result
+        varies = any(map(_varies, tree_leaves(args)))
+        self.ops_per_element += [name] * varies
+        return (_VARYING if varies else "steady") if isinstance(result, str) else result
+
+
+def _varies(operand: Any) -> bool:
+    if isinstance(operand, sympy.Expr):
+        return bool(operand.has(ROWS))
+    return operand == _VARYING or callable(operand)

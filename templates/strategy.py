@@ -11,6 +11,7 @@ from .device import Device
 if TYPE_CHECKING:
     from .epilogue import Epilogue
     from .matrix import Matrix
+    from .tensor import Tensor
 
 
 class Refusal(Exception):
@@ -22,7 +23,7 @@ class Problem(Protocol):
     def device(self) -> Device: ...
 
     @property
-    def inputs(self) -> Mapping[str, "Matrix"]:
+    def inputs(self) -> Mapping[str, "Tensor"]:
         """The operands, by the names that templates know them by."""
 
     @property
@@ -33,7 +34,7 @@ class Problem(Protocol):
         """How many products are summed into one element."""
 
     @property
-    def weights(self) -> "Matrix":
+    def weights(self) -> "Tensor":
         """The operand that a model would read from memory rather than from the L2 cache."""
 
     def stock_cycles(self, epilogue: "Epilogue") -> float:
@@ -56,6 +57,12 @@ class Config:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Further variables for the template."""
     gluon: bool = False
+    problem: Any = None
+    """The problem as the template sees it, if the strategy has recast it."""
+    masks: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For "rows" or "cols", the code that tells which of them to store, if it is not all that exist."""
+    workspace: sympy.Expr = 0
+    """float32 elements, uninitialised, at `ws_ptr`."""
 
 
 class Strategy(Protocol):

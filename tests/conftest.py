@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 for variable in ("INDUCTOR_EXT_MODE", "INDUCTOR_EXT_EFFORT"):
     os.environ.pop(variable, None)
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "convolutions")
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ import benchmark
 import measure
 import models
 import op_speedup
+import ops
 import pytest
 import speedup
 import torch
@@ -39,18 +40,26 @@ def test_an_op_is_timed_and_written_as_json(tmp_path):
 
 @pytest.mark.parametrize(
     ("spec", "shape", "flops"),
-    [("linear+gelu:2x3x4", (2, 3), 48), ("bmm:5x2x3x4:float32", (5, 2, 3), 240), ("digamma:7", (7,), 0)],
+    [
+        ("linear+gelu:2x3x4", (2, 3), 48),
+        ("bmm:5x2x3x4:float32", (5, 2, 3), 240),
+        ("digamma:7", (7,), 0),
+        ("conv+bn+add+relu:2x4x9x9,6x2x3x3,2", (2, 6, 5, 5), 10800),
+        ("plainconv+scale:1x3x8,5x3x4,4", (1, 5, 2), 240),
+    ],
 )
 def test_an_op_by_name(spec, shape, flops):
-    work = op_speedup.workload(spec, device="cpu")
+    work = ops.workload(spec, device="cpu")
     assert (work.fn(*work.args).shape, work.flops) == (shape, flops)
 
 
 @pytest.mark.parametrize(
     ("script", "argument", "message"),
     [
-        (op_speedup, "mm:4x4", "is neither an op nor one of the suites activations,"),
-        (op_speedup, "mm+swish:4x4x4", "the epilogue must be one of gelu,"),
+        (op_speedup, "mm:4x4", "is neither an op nor a suite: mm takes 3 sizes"),
+        (op_speedup, "mm+swish:4x4x4", "the epilogue of mm must be made of gelu,"),
+        (op_speedup, "conv:1x4x8x8", "needs an input and a weight"),
+        (op_speedup, "conv:1x4x8x8,4x3x3x3", "do not fall into groups"),
         (speedup, "keras:resnet", "the library must be one of torchvision, timm, transformers"),
         (speedup, "torchvision:no_such_net", "no model is named 'no_such_net' in torchvision"),
     ],

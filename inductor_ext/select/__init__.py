@@ -4,7 +4,7 @@ A lowering lets stock lower its op, and `enter`s the result. When stock has fuse
 `settle` replaces the kernels that one of ours beats.
 """
 
-from .ledger import enter, leave_to_stock
+from .ledger import Entry, enter, leave_to_stock
 from .settlement import settle
 
-__all__ = ["enter", "leave_to_stock", "settle"]
+__all__ = ["Entry", "enter", "leave_to_stock", "settle"]

@@ -19,6 +19,8 @@ ProblemFactory = Callable[[Sequence[ir.IRNode], ir.Buffer], Problem]
 class Entry:
     op: str
     summary: str
+    vendor: str
+    """The library that stock calls."""
     problem: ProblemFactory
     strategies: Sequence[Strategy]
 
@@ -41,17 +43,15 @@ def take() -> Ledger:
     return _ledgers.pop(V.graph, Ledger())
 
 
-def enter(
-    result: Any, op: str, summary: str, problem: ProblemFactory, strategies: Sequence[Strategy]
-) -> None:
-    """Have the kernel that stock lowered to `result` race against `strategies`."""
+def enter(result: Any, entry: Entry) -> None:
+    """Have the kernel that stock lowered to `result` race against the entry's strategies."""
     while isinstance(result, ir.MutableBox):
         result = result.data
-    if isinstance(result, ir.ExternKernelOut | ir.TemplateBuffer):
+    if isinstance(result, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TemplateBuffer):
         # One lowering may hand its op on to another. The inner one knows what the kernel computes.
-        _current().entries.setdefault(result.get_name(), Entry(op, summary, problem, strategies))
+        _current().entries.setdefault(result.get_name(), entry)
     else:
-        leave_to_stock(op, summary, "stock rewrites it into other ops")
+        leave_to_stock(entry.op, entry.summary, "stock rewrites it into other ops")
 
 
 def leave_to_stock(op: str, summary: str, reason: str) -> None:

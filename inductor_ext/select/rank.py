@@ -33,6 +33,12 @@ class Choice(TritonTemplateCaller):
         return self.name
 
 
+def _suits(config: Config, site: Site) -> bool:
+    if site.epilogue.windows and "cols" in config.masks:
+        return False  # its tiles start wherever a group does
+    return site.epilogue.suits(config.constants["BLOCK_N"])
+
+
 def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
     """The choices that the effort allows, and each strategy's reason if it offers none."""
     choices, refusals = [], {}
@@ -43,7 +49,7 @@ def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
                 raise Refusal("no tile fits in shared memory")
             # Tiles that are cut down to a small problem can come out the same.
             offered = list({c.name: c for c in offered}.values())
-            offered = [c for c in offered if site.epilogue.suits(c.constants["BLOCK_N"])]
+            offered = [c for c in offered if _suits(c, site)]
             if not offered:
                 raise Refusal("its tiles straddle the columns at which the result is split")
             choices += [Choice(site, strategy.NAME, c) for c in offered if re.search(config._only, c.name)]

@@ -123,6 +123,8 @@ def _key(site: Site, choices: Sequence[Choice]) -> str:
         site.stock_name,
         reductions.allow_fp16_reduced_precision_reduction,
         reductions.allow_fp16_accumulation,
+        torch.backends.cudnn.benchmark,
+        torch.backends.cudnn.deterministic,
     )
     timing = race.may_time(), site.weights_are_cold
     versions = torch.__version__, site.problem.device

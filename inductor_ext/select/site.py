@@ -41,7 +41,7 @@ class Site:
 
     @property
     def stock_name(self) -> str:
-        first = "Inductor template" if self.node.is_template() else "cuBLAS"
+        first = "Inductor template" if self.node.is_template() else self.entry.vendor
         return first + " + pointwise" * (len(self.kernels) > 1)
 
     @property
@@ -108,7 +108,9 @@ class Planner:
         """Raises `Refusal` if no template can take the op."""
         own = self._writer[name]
         node, *attached = own.get_nodes()
-        stock_kernel = isinstance(node.node, ir.ExternKernelOut | ir.TritonTemplateBuffer)
+        stock_kernel = isinstance(
+            node.node, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TritonTemplateBuffer
+        )
         if name not in node.get_buffer_names() or not stock_kernel or any(n.is_reduction() for n in attached):
             raise Refusal("max-autotune chose a kernel that cannot be raced")
         problem = entry.problem(node.node.inputs, node.node)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import config as inductor_config
-from torch._inductor import metrics
+from torch._inductor import ir, metrics
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CodeCacheFuture
 from torch._inductor.codegen.common import InplacedBuffer, TensorArg, WorkspaceArg
@@ -65,15 +65,23 @@ class Contender:
 
     def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
         launches = [kernel.bind(built[kernel.source], buffers) for kernel in self.kernels]
-        if (call := self.vendor_call) is not None:
-            function = getattr(extern_kernels, call.python_kernel_name.removeprefix("extern_kernels."))
-            operands = map(buffers.view, call.inputs)
-            launches.insert(0, functools.partial(function, *operands, **call.kwargs, out=buffers.view(call)))
+        if self.vendor_call is not None:
+            launches.insert(0, _library_call(self.vendor_call, buffers))
         return lambda: [launch() for launch in launches]
 
     def home(self, name: str) -> str:
         """The buffer in whose memory the output `name` ends up."""
         return next((kernel.overwrites[name] for kernel in self.kernels if name in kernel.overwrites), name)
+
+
+def _library_call(node: ir.ExternKernel, buffers: Buffers) -> Launch:
+    function = getattr(extern_kernels, node.python_kernel_name.removeprefix("extern_kernels."))
+    call = functools.partial(function, *map(buffers.view, node.inputs), **node.kwargs)
+    if isinstance(node, ir.ExternKernelOut):
+        return functools.partial(call, out=buffers.view(node))
+    # The library allocates the result. The last one is freed first, so that it gets the same memory.
+    memory = buffers[node.get_name()]
+    return lambda: memory.set_().set_(call().untyped_storage())
 
 
 def ours(choice: Choice) -> Contender:

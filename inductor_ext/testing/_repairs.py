@@ -87,6 +87,7 @@ def _flushed(x: np.ndarray) -> np.ndarray:
 _INSTRUCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
+    "rsqrt.approx.f32": lambda x: 1 / np.sqrt(x),
     "lg2.approx.ftz.f32": lambda x: np.log2(_flushed(x)),
     "cvt.rna.tf32.f32": lambda x: ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32),
 }

@@ -17,14 +17,15 @@ from inductor_ext._compat import hint
 from ..epilogue import Epilogue
 
 if TYPE_CHECKING:
-    from .problem import Problem
+    from .product import Product
 
 LANES = 128  # float32 instructions that an SM issues in a cycle
 L2_BYTES = 52  # per SM and cycle
 _MEMORY_BYTES = 16
 _EPILOGUE_BYTES = 200
-_LOAD_LATENCY = 750
-_LAUNCH = 4000
+LOAD_LATENCY = 750
+LAUNCH = 4000
+_HANDING_IN = 2200  # a store, an atomic and a load, one after the other
 _CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
 
@@ -35,15 +36,17 @@ class Tile:
     k: int
     stacked: bool = False
     """Whether its slabs of 64 rows may come from different batches."""
+    splits: int = 1
+    """Programs that share its K."""
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{self.m}x{self.n}x{self.k}" + f" split {self.splits}" * (self.splits > 1)
 
     @property
     def constants(self) -> dict[str, int]:
         return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
 
-    def cut_to(self, problem: "Problem") -> "Tile":
+    def cut_to(self, problem: "Product") -> "Tile":
         """No larger than a static size needs, down to the 16 that a dot product takes."""
         sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
         m, n, k = (
@@ -51,19 +54,23 @@ class Tile:
         )
         return Tile(m, n, k)
 
-    def count(self, problem: "Problem") -> sympy.Expr:
+    def count(self, problem: "Product") -> sympy.Expr:
         batches, m, n, _ = problem.size
         down = (
             CeilDiv(batches * CeilDiv(m, 64), self.m // 64) if self.stacked else batches * CeilDiv(m, self.m)
         )
-        return down * CeilDiv(n, self.n)
+        return down * problem.groups * CeilDiv(n, self.n)
 
-    def stage_bytes(self, problem: "Problem") -> int:
+    def steps(self, problem: "Product") -> int:
+        """Blocks of K for one program."""
+        return math.ceil(hint(problem.k) / (self.k * self.splits))
+
+    def stage_bytes(self, problem: "Product") -> int:
         """Of one block of each operand."""
         return (self.m + self.n) * self.k * problem.dtype.itemsize
 
 
-def peak_rate(problem: "Problem") -> float:
+def peak_rate(problem: "Product") -> float:
     """Multiply-adds per SM and cycle, as the best kernels reach them."""
     if problem.exact_fp32:
         return LANES
@@ -71,7 +78,7 @@ def peak_rate(problem: "Problem") -> float:
 
 
 def estimate(
-    problem: "Problem",
+    problem: "Product",
     epilogue: Epilogue,
     tile: Tile,
     *,
@@ -87,44 +94,46 @@ def estimate(
 
     `code` counts the instructions of all copies of an unrolled epilogue.
     """
-    per_sm = math.ceil(hint(tile.count(problem)) / problem.device.sms)
+    per_sm = math.ceil(hint(tile.count(problem)) * tile.splits / problem.device.sms)
     together = min(resident, per_sm)
     step = max(
         tile.m * tile.n * tile.k / rate,
         tile.stage_bytes(problem) / load_rate,
-        _LOAD_LATENCY / (max(stages - 1, 1) * together),
+        LOAD_LATENCY / (max(stages - 1, 1) * together),
     )
-    main = math.ceil(hint(problem.k) / tile.k) * step
+    main = tile.steps(problem) * step
     issuing = (epilogue.instructions + 6) / LANES * (1 + 0.35 * max(0, code / _CACHED_CODE - 1))
     finish = tile.m * tile.n * (issuing + epilogue.bytes_per_element / _EPILOGUE_BYTES)
-    finish += _LOAD_LATENCY / together * (1 + len(epilogue.tile_loads))
+    finish += LOAD_LATENCY / together * (1 + len(epilogue.tile_loads))
     hidden = 0.7 if overlapped else 0.3 if together > 1 else 0
     busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
-    return _LAUNCH + setup + _smooth_max(busy, _traffic(problem, epilogue.bytes_per_element))
+    if tile.splits > 1:
+        busy += _HANDING_IN + tile.splits * tile.m * tile.n * 4 / L2_BYTES
+    return LAUNCH + setup + smooth_max(busy, traffic(problem, epilogue.bytes_per_element))
 
 
-def stock(problem: "Problem", epilogue: Epilogue) -> float:
+def stock(problem: "Product", epilogue: Epilogue) -> float:
     """The vendor's kernel at its best, then a pointwise kernel if there is an epilogue."""
-    batches, m, n, k = problem.hints
+    elements = hint(sympy.prod(problem.output.size))
     sms, itemsize = problem.device.sms, problem.dtype.itemsize
-    cycles = _LAUNCH + _smooth_max(
-        batches * m * n * k / (sms * peak_rate(problem)), _traffic(problem, itemsize)
+    cycles = LAUNCH + smooth_max(
+        elements * hint(problem.k) / (sms * peak_rate(problem)), traffic(problem, itemsize)
     )
     if epilogue.steps:
         per_element = max(
             (itemsize + epilogue.bytes_per_element) / _MEMORY_BYTES, epilogue.instructions / LANES
         )
-        cycles += _LAUNCH + batches * m * n * per_element / sms
+        cycles += LAUNCH + elements * per_element / sms
     return cycles
 
 
-def _traffic(problem: "Problem", bytes_per_element: float) -> float:
+def traffic(problem: "Product", bytes_per_element: float) -> float:
     operands = sum(matrix.bytes for matrix in problem.inputs.values())
-    return (operands + math.prod(problem.hints[:3]) * bytes_per_element) / (
+    return (operands + hint(sympy.prod(problem.output.size)) * bytes_per_element) / (
         _MEMORY_BYTES * problem.device.sms
     )
 
 
-def _smooth_max(arithmetic: float, memory: float) -> float:
+def smooth_max(arithmetic: float, memory: float) -> float:
     """Where the two are close, they do not overlap fully."""
     return (arithmetic**3 + memory**3) ** (1 / 3)

@@ -6,16 +6,18 @@ can instead work together on one larger tile, which reads less.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
-from ..matrix import is_multiple
 from ..strategy import Config, Refusal
+from ..tensor import is_multiple
 from . import cost
 from .cost import Tile
 from .problem import Problem
+from .product import Product
 
 NAME = "pingpong"
 
@@ -24,7 +26,9 @@ _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors a
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
 _REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups
 
-# (tile, groups, form, share of the peak rate)
+#: (tile, groups, form, share of the peak rate)
+Tiles = Sequence[tuple[Tile, int, str, float]]
+
 _TILES = (
     (Tile(192, 128, 64), 2, "unrolled", 0.97),
     (Tile(128, 128, 64), 2, "unrolled", 0.94),
@@ -39,20 +43,31 @@ _TILES = (
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
-    device, found = problem.device, []
-    if device.interpreted:
-        raise Refusal("Triton's interpreter does not run Gluon")
-    if device.capability != (9, 0):
-        raise Refusal("needs the warp-group MMAs of sm_90")
-    if problem.dtype.itemsize != 2:
-        raise Refusal("needs 16-bit operands")
+    require_warp_groups(problem)
     problem.require_tma()
     stored = epilogue.tma_stores.values()
     # With nothing to read or write by pointer, the result leaves by TMA.
     direct = not epilogue.tile_loads and [m.dtype for m in stored] == [problem.dtype] * len(epilogue.stores)
-    for tile, groups, form, share in _TILES:
+    tiles = [
+        (dataclasses.replace(tile, stacked=_stacks(problem, tile)), groups, form, share)
+        for tile, groups, form, share in _TILES
+    ]
+    return configs_for(problem, epilogue, tiles, direct)
+
+
+def require_warp_groups(problem: Product) -> None:
+    if problem.device.interpreted:
+        raise Refusal("Triton's interpreter does not run Gluon")
+    if problem.device.capability != (9, 0):
+        raise Refusal("needs the warp-group MMAs of sm_90")
+    if problem.dtype.itemsize != 2:
+        raise Refusal("needs 16-bit operands")
+
+
+def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:
+    device, found = problem.device, []
+    for tile, groups, form, share in tiles:
         together, looped = form == "together", form == "looped"
-        tile = dataclasses.replace(tile, stacked=_stacks(problem, tile))
         slabs = tile.m // 64 // (groups if together else 1)
         unrolled = 0 if looped else slabs * tile.n // 2 * epilogue.instructions
         if unrolled > _LONGEST_UNROLLED or (looped and not epilogue.steps):

@@ -1,16 +1,25 @@
 """One tile per program on tensor cores, with operands read by pointers. Takes any strides and alignment."""
 
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from inductor_ext._compat import hint
+
 from ..epilogue import Epilogue
+from ..parts.split_k import MOST_SPLITS
 from ..strategy import Config
 from . import cost
 from .cost import Tile
-from .problem import Problem
+from .product import Product
 
 NAME = "tensor_core"
 
 _UNALIGNED_BYTES = 16  # per SM and cycle
 
-# (tile for 16-bit operands, warps, stages at most, share of the peak rate)
+#: (tile for 16-bit operands, warps, stages at most, share of the peak rate)
+Tiles = Sequence[tuple[Tile, int, int, float]]
+
 _TILES = (
     (Tile(128, 256, 64), 8, 3, 0.8),
     (Tile(128, 128, 64), 8, 3, 0.75),
@@ -30,39 +39,51 @@ _TILES = (
 )
 
 
-def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: bool = False) -> list[Config]:
+    """With `split`, each tile's K is shared by as many programs as it takes to fill the GPU."""
     problem.require_tensor_cores(since=(8, 0))
     device, found = problem.device, []
-    # Loads that TMA could not make are too narrow to be copied asynchronously.
-    aligned = not (problem.a.why_not_tma() or problem.b.why_not_tma())
-    for tile, warps, most, share in _TILES:
-        tile = Tile(tile.m, tile.n, tile.k * 2 // problem.dtype.itemsize).cut_to(problem)
-        warps = min(warps, max(2, tile.m * tile.n // 256))
+    aligned = problem.aligned  # narrower loads cannot be copied asynchronously
+    for whole, warps, most, share in tiles:
+        whole = Tile(whole.m, whole.n, whole.k * 2 // problem.dtype.itemsize).cut_to(problem)
+        warps = min(warps, max(2, whole.m * whole.n // 256))
         # Rounding to TF32 sends each block through shared memory once more.
         spare = 1 if problem.tf32 else 0
-        stages = min(most, device.shared_per_program // tile.stage_bytes(problem) - spare)
-        if stages < 2 or (tile.m * tile.n > 128 * 128 and (problem.tf32 or not aligned)):
+        stages = min(most, device.shared_per_program // whole.stage_bytes(problem) - spare)
+        if stages < 2 or (whole.m * whole.n > 128 * 128 and (problem.tf32 or not aligned)):
             continue
-        by_registers = 65536 // (tile.m * tile.n + 64 * 32 * warps)
-        resident = min(by_registers, device.programs_per_sm((stages + spare) * tile.stage_bytes(problem)))
+        by_registers = 65536 // (whole.m * whole.n + 64 * 32 * warps)
+        resident = min(by_registers, device.programs_per_sm((stages + spare) * whole.stage_bytes(problem)))
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
-        found.append(
-            Config(
-                name=f"{NAME} {tile}",
-                template="matmul/tensor_core.py.jinja",
-                constants=tile.constants,
-                warps=warps,
-                stages=stages,
-                programs=tile.count(problem),
-                cycles=cost.estimate(
-                    problem,
-                    epilogue,
-                    tile,
-                    rate=rate,
-                    stages=stages if aligned else 1,
-                    resident=resident,
-                    load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
-                ),
+        for tile in _split(problem, whole) if split else [whole]:
+            shares = {"SPLITS": tile.splits, "SPAN": tile.steps(problem) * tile.k} if split else {}
+            found.append(
+                Config(
+                    name=f"{NAME} {tile}",
+                    template="matmul/tensor_core.py.jinja",
+                    constants=tile.constants | shares,
+                    warps=warps,
+                    stages=stages,
+                    programs=tile.count(problem) * tile.splits,
+                    cycles=cost.estimate(
+                        problem,
+                        epilogue,
+                        tile,
+                        rate=rate,
+                        stages=stages if aligned else 1,
+                        resident=resident,
+                        load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
+                    ),
+                    workspace=tile.count(problem) * (tile.splits * tile.m * tile.n + 2) if split else 0,
+                )
             )
-        )
     return found
+
+
+def _split(problem: Product, tile: Tile) -> list[Tile]:
+    """The splits that come nearest to one program for each SM, and to half and twice that."""
+    steps, fill = tile.steps(problem), problem.device.sms / hint(tile.count(problem))
+    wanted = {min(int(fill * factor), steps // 2, MOST_SPLITS) for factor in (0.5, 1, 2)}
+    # No program is left without a block.
+    counts = {math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1}
+    return [dataclasses.replace(tile, splits=count) for count in sorted(counts)]

@@ -6,7 +6,7 @@ from ..epilogue import Epilogue
 from ..strategy import Config, Refusal
 from . import cost
 from .cost import Tile
-from .problem import Problem
+from .product import Product
 
 NAME = "tiled"
 
@@ -25,7 +25,7 @@ _TILES = (
 )
 
 
-def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+def configs(problem: Product, epilogue: Epilogue) -> list[Config]:
     if not problem.exact_fp32 and problem.device.capability >= (8, 0):
         raise Refusal("tensor cores are faster for this dtype")
     run = 0 if V.graph.sizevars.statically_known_leq(problem.k, 2 * _RUN) else _RUN

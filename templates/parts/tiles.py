@@ -26,6 +26,11 @@ def locate(tile: tl.tensor, m: int, n: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.c
 
 
 @triton.jit
+def inside(position: tl.tensor, size: int) -> tl.tensor:
+    return (position >= 0) & (position < size)
+
+
+@triton.jit
 def stacked(batches: int, m: int) -> tl.tensor:
     """The height of all batches, one below the other, each filled up to whole slabs of 64 rows."""
     return batches * ((m + 63) // 64 * 64)
@@ -60,3 +65,12 @@ def round_now(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
     )
     return tl.inline_asm_elementwise(PAIR, "=r,f,f", [x], dtype.value, is_pure=False, pack=2)
+
+
+@triton.jit
+def widen_pairs(x: tl.tensor) -> tl.tensor:
+    """bfloat16 to float32 in one instruction each, where a thread holds an even number of them."""
+    PAIR: tl.constexpr = (
+        "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
+    )
+    return tl.inline_asm_elementwise(PAIR, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)

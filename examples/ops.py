@@ -1,0 +1,98 @@
+"""Single ops from their descriptions, with random operands. `op_speedup.py --help` gives the notation."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from measure import Workload
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "relu": F.relu,
+    "hardshrink": F.hardshrink,
+    "digamma": torch.digamma,
+}
+_AFTER_CONV = ("bn", "scale", "add")
+_SHAPE = r"[1-9]\d*(?:x[1-9]\d*)*"
+_SPEC = re.compile(
+    rf"(?P<op>mm|linear|bmm|conv|plainconv|digamma|copy)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
+    r"(?::(?P<dtype>bfloat16|float16|float32))?"
+)
+_RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1}
+
+_Normal = Callable[..., torch.Tensor]
+
+
+def workload(spec: str, device: str = "cuda") -> Workload:
+    """Raises ValueError if `spec` is not an op."""
+    if not (match := _SPEC.fullmatch(spec)):
+        raise ValueError(f"{spec!r} is neither an op nor a suite")
+    op, steps = match["op"], match["steps"].split("+")[1:]
+    shapes = [[int(size) for size in shape.split("x")] for shape in match["sizes"].split(",")]
+    known = [*_ACTIVATIONS, *(_AFTER_CONV if op.endswith("conv") else ())]
+    if not set(steps) <= set(known):
+        raise ValueError(f"the epilogue of {op} must be made of {', '.join(known)}")
+    torch.manual_seed(0)
+
+    def normal(*shape: int, spread: float = 1) -> torch.Tensor:
+        return (torch.randn(shape, device=device) * spread).to(getattr(torch, match["dtype"] or "bfloat16"))
+
+    if op.endswith("conv"):
+        return _conv(spec, shapes, steps, normal, channels_last=op == "conv")
+    if list(map(len, shapes)) != [_RANKS[op]]:
+        raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
+
+    def finish(y: torch.Tensor) -> torch.Tensor:
+        return functools.reduce(lambda y, step: _ACTIVATIONS[step](y), steps, y)
+
+    if _RANKS[op] == 1:
+        alone = torch.digamma if op == "digamma" else torch.neg  # a clone would compile to nothing
+        return Workload(spec, lambda x: finish(alone(x)), (normal(*shapes[0], spread=4),))
+    *batch, m, n, k = shapes[0]
+    weights = [normal(*batch, *((k, n) if batch else (n, k)), spread=k**-0.5)]
+    weights += [normal(n)] if op == "linear" else []
+    product = torch.bmm if batch else F.linear
+    flops = 2 * math.prod(shapes[0])
+    return Workload(
+        spec, lambda *args: finish(product(*args)), (normal(*batch, m, k),), tuple(weights), flops
+    )
+
+
+def _conv(
+    spec: str, shapes: Sequence[list[int]], steps: Sequence[str], normal: _Normal, channels_last: bool
+) -> Workload:
+    size, filters, (stride, *more) = [*shapes, [1], [1]][:3]
+    if not 3 <= len(size) == len(filters) <= 5 or more or len(shapes) > 3:
+        raise ValueError(f"{spec!r} needs an input and a weight of 3 to 5 sizes each, and at most one stride")
+    groups, taps = size[1] // filters[1], filters[2:]
+    if size[1] % filters[1] or filters[0] % groups:
+        raise ValueError(f"the channels of {spec!r} do not fall into groups")
+    padding = [0 if side == stride else side // 2 for side in taps]
+    sides = [(n + 2 * pad - side) // stride + 1 for n, pad, side in zip(size[2:], padding, taps, strict=True)]
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(taps) - 1]
+
+    def laid_out(*shape: int, spread: float = 1) -> torch.Tensor:
+        tensor = normal(*shape, spread=spread)
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor
+
+    def block(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        *residual, weight, mean, variance, scale, shift = others
+        y = convolve(x, weight, None, stride, padding, 1, groups)
+        for step in steps:
+            if step == "bn":
+                y = F.batch_norm(y, mean, variance, scale, shift)
+            elif step == "scale":
+                y = y * scale.view(-1, *[1] * len(taps)) + shift.view(-1, *[1] * len(taps))
+            else:
+                y = y + residual[0] if step == "add" else _ACTIVATIONS[step](y)
+        return y
+
+    result, depth = (size[0], filters[0], *sides), math.prod(filters[1:])
+    inputs = [laid_out(*size), *([laid_out(*result)] if "add" in steps else [])]
+    mean, deviation, scale, shift = (normal(filters[0]) for _ in range(4))
+    weights = laid_out(*filters, spread=depth**-0.5), mean, deviation.abs() + 0.5, scale, shift
+    return Workload(spec, block, tuple(inputs), weights, 2 * math.prod(result) * depth)

@@ -1,0 +1,185 @@
+"""Matmul's ping-pong template, with TMA reading one box of pixels for each tap.
+
+A slab of 64 rows is a box of images by rows by columns. TMA reads zeros outside the image, which is the
+padding. It cannot step over pixels, so a strided axis is described as a finer one and its phase.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+
+import sympy
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import CeilDiv
+
+from inductor_ext._compat import hint
+
+from ..epilogue import Epilogue
+from ..matmul import pingpong
+from ..matmul.cost import Tile
+from ..matmul.product import Product
+from ..matrix import Matrix
+from ..strategy import Config, Refusal
+from ..tensor import Tensor, is_multiple
+from .problem import Axis, Problem
+
+NAME = "boxes"
+
+_SLAB = _DEPTH = 64
+_MOST_DIMENSIONS = 5
+
+# (tile, groups, form, share of the peak rate)
+_TILES = (
+    (Tile(192, 128, _DEPTH), 2, "unrolled", 0.97),
+    (Tile(128, 128, _DEPTH), 2, "unrolled", 0.94),
+    (Tile(256, 64, _DEPTH), 2, "unrolled", 0.8),
+    (Tile(128, 64, _DEPTH), 2, "unrolled", 0.75),
+    (Tile(64, 128, _DEPTH), 2, "unrolled", 0.75),
+    (Tile(128, 128, _DEPTH), 2, "looped", 0.92),
+    (Tile(128, 256, _DEPTH), 2, "together", 1.0),
+    (Tile(256, 128, _DEPTH), 2, "together", 0.98),
+    (Tile(128, 128, _DEPTH), 2, "together", 0.93),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Image(Tensor):
+    """The input as its descriptor has it, with what the templates ask of a `Matrix`."""
+
+    extents: tuple[int, ...]
+    """Of a box, apart from the channels."""
+
+    batched = True
+    column_major = False
+
+    @property
+    def tma_size(self) -> list[sympy.Expr]:
+        return list(self.size)
+
+    @property
+    def tma_stride(self) -> list[sympy.Expr]:
+        return [step or sympy.Integer(16) for step in self.stride]
+
+    def box(self, rows: str, cols: str) -> list[int | str]:
+        return [*self.extents, cols]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Boxed(Product):
+    reader = "conv/boxes.py.jinja"
+
+    conv: Problem
+    a: _Image
+    b: Matrix
+    """One matrix for each tap."""
+    sides: tuple[int, ...]
+    """Of a slab, in images and along each axis."""
+    phased: tuple[bool, ...]
+
+    @property
+    def inputs(self) -> Mapping[str, Tensor]:
+        return self.conv.inputs
+
+    @property
+    def limits(self) -> list[sympy.Expr]:
+        return _limits(self.conv)
+
+    @property
+    def counts(self) -> list[sympy.Expr]:
+        """Slabs in each direction."""
+        return [CeilDiv(limit, side) for limit, side in zip(self.limits, self.sides, strict=True)]
+
+    @property
+    def run(self) -> int:
+        return math.ceil(self.conv.channels / _DEPTH) * _DEPTH
+
+    @property
+    def m(self) -> sympy.Expr:
+        return sympy.prod(self.counts) * _SLAB
+
+    @property
+    def k(self) -> sympy.Expr:
+        return sympy.Integer(self.conv.taps * self.run)
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    pingpong.require_warp_groups(problem)
+    if problem.groups > 1 or not problem.channels_last or problem.channels == 1:
+        raise Refusal("needs one group, with its channels last")
+    if problem.as_matmul():
+        raise Refusal("it is a plain matmul")
+    sides = _best_sides(_limits(problem))
+    phased = tuple(axis.taps > 1 and axis.dilation % axis.stride != 0 for axis in problem.axes)
+    image = _describe(problem, sides, phased)
+    boxed = _Boxed(conv=problem, a=image, b=_filters(problem), sides=sides, phased=phased, **problem.common)
+    if not V.graph.sizevars.guard_or_false(sympy.Lt(boxed.m, 2**31 - 1024)):
+        raise Refusal("the count of pixels needs more than 31 bits")
+    return [
+        dataclasses.replace(
+            config,
+            name=f"{NAME} {config.name.partition(' ')[2]}",
+            problem=boxed,
+            masks={"rows": "row_exists"},
+        )
+        for config in pingpong.configs_for(boxed, epilogue, _TILES, direct=False)
+    ]
+
+
+def _limits(problem: Problem) -> list[sympy.Expr]:
+    return [problem.x.size[0], *(axis.outputs for axis in problem.axes)]
+
+
+def _best_sides(limits: list[sympy.Expr]) -> tuple[int, ...]:
+    """The box that covers the output with the fewest slabs, and of those the widest."""
+    powers = [2**exponent for exponent in range(_SLAB.bit_length())]
+    boxes = [box for box in itertools.product(powers, repeat=len(limits)) if math.prod(box) == _SLAB]
+    sizes = list(map(hint, limits))
+    return min(boxes, key=lambda box: math.prod(-(-n // side) for n, side in zip(sizes, box, strict=True)))
+
+
+def _describe(problem: Problem, sides: tuple[int, ...], phased: tuple[bool, ...]) -> _Image:
+    x, offset, channels = problem.x, problem.x.offset, sympy.Integer(problem.channels)
+    dimensions = [(x.size[0], x.stride[0], sides[0])]
+    for i, (axis, side, has_phases) in enumerate(zip(problem.axes, sides[1:], phased, strict=True)):
+        first = 0 if has_phases else _only_phase(axis)
+        offset += first * axis.step
+        dimensions.append((CeilDiv(axis.size - first, axis.stride), axis.step * axis.stride, side))
+        if not has_phases:
+            continue
+        if not is_multiple(axis.size, axis.stride):
+            raise Refusal("a side is not known to be a multiple of its stride")
+        if i < len(problem.axes) - 1:
+            dimensions.append((sympy.Integer(axis.stride), axis.step, 1))
+        elif problem.channels % _DEPTH == 0:
+            channels += (axis.stride - 1) * axis.step  # which saves a dimension
+        else:
+            raise Refusal(f"with a stride, the channels must be a multiple of {_DEPTH}")
+    size, stride, extents = zip(*dimensions, strict=True)
+    if len(size) >= _MOST_DIMENSIONS:
+        raise Refusal(f"its strides would take a descriptor of more than {_MOST_DIMENSIONS} dimensions")
+    image = _Image(x.buffer, x.dtype, offset, (*size, channels), (*stride, sympy.S.One), extents)
+    if any(step == 0 and extent != 1 for extent, step in zip(size, stride, strict=True)):
+        raise Refusal("TMA cannot read the input: it is broadcast")
+    if reason := image.why_not_described(stride):
+        raise Refusal(f"TMA cannot read the input: {reason}")
+    return image
+
+
+def _only_phase(axis: Axis) -> int:
+    phase = -axis.padding % axis.stride
+    if not V.graph.sizevars.guard_or_false(sympy.Lt(phase, axis.size)):
+        raise Refusal("it reads nothing but padding")
+    return phase
+
+
+def _filters(problem: Problem) -> Matrix:
+    weights = problem.weights
+    between = weights.merged_stride(range(2, len(weights.size)))
+    if between is None or weights.stride[1] != 1 or (between == 0 and problem.taps > 1):
+        raise Refusal("the weights are not channels-last")
+    size = sympy.Integer(problem.taps), weights.size[1], weights.size[0]
+    filters = Matrix(weights.buffer, weights.dtype, weights.offset, size, (between, *weights.stride[1::-1]))
+    if reason := filters.why_not_tma():
+        raise Refusal(f"TMA cannot read the weights: {reason}")
+    return filters

@@ -1,0 +1,43 @@
+"""Depthwise, one tap at a time. Takes any rank, layout, dilation and channel multiplier."""
+
+from inductor_ext._compat import hint
+
+from ..epilogue import Epilogue
+from ..matmul import cost
+from ..matmul.cost import Tile
+from ..strategy import Config, Refusal
+from .problem import Problem
+
+NAME = "direct"
+
+_UNROLLED = 16  # taps
+_ACROSS_CHANNELS = ((32, 64), (64, 32), (16, 32), (128, 8))
+_ALONG_PIXELS = ((1024, 1), (512, 1), (256, 2), (128, 4), (64, 16), (32, 16))
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    if not problem.depthwise:
+        raise Refusal("needs one input channel in each of several groups")
+    batches, pixels, channels = problem.output.size
+    found = []
+    for rows, cols in _ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS:
+        tile = Tile(rows, cols, 1)
+        programs = batches * ((pixels + rows - 1) // rows) * ((channels + cols - 1) // cols)
+        # Each tap of each element is a load, of up to 8 values if the channels are last.
+        loads = problem.taps * (rows * cols / (100 if problem.channels_last else 24) + cols / 2)
+        busy = -(-hint(programs) // problem.device.sms) * (
+            loads + rows * cols * epilogue.instructions / cost.LANES
+        )
+        found.append(
+            Config(
+                name=f"{NAME} {rows}x{cols}",
+                template="conv/direct.py.jinja",
+                constants=tile.constants,
+                warps=4,
+                stages=1,
+                programs=programs,
+                cycles=cost.LAUNCH + cost.smooth_max(busy, cost.traffic(problem, epilogue.bytes_per_element)),
+                options={"unrolled": problem.taps <= _UNROLLED},
+            )
+        )
+    return found

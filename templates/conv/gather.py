@@ -1,0 +1,54 @@
+"""Matmul's pointer templates with the im2col reader. Takes any convolution, on any GPU."""
+
+import dataclasses
+
+from ..epilogue import Epilogue
+from ..matmul import tensor_core, tiled
+from ..matmul.cost import Tile
+from ..strategy import Config, Refusal
+from .im2col import Im2col
+from .problem import Problem
+
+NAME = "gather"
+
+# (tile for 16-bit operands, warps, stages at most, share of the peak rate)
+_TILES = (
+    (Tile(128, 128, 64), 8, 3, 0.75),
+    (Tile(128, 128, 32), 8, 4, 0.7),
+    (Tile(128, 64, 64), 4, 3, 0.65),
+    (Tile(64, 128, 64), 4, 3, 0.65),
+    (Tile(128, 64, 32), 4, 3, 0.55),
+    (Tile(64, 64, 64), 4, 4, 0.5),
+    (Tile(64, 64, 32), 4, 3, 0.45),
+    (Tile(128, 32, 32), 4, 3, 0.35),
+    (Tile(64, 32, 128), 4, 4, 0.35),
+    (Tile(64, 16, 128), 4, 4, 0.2),
+    (Tile(32, 32, 128), 4, 4, 0.2),
+    (Tile(16, 16, 256), 2, 4, 0.1),
+)
+_SPLIT_TILES = (
+    (Tile(64, 128, 64), 4, 4, 0.65),
+    (Tile(64, 64, 64), 4, 5, 0.5),
+    (Tile(64, 32, 128), 4, 4, 0.35),
+)
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    if problem.depthwise:
+        raise Refusal("a depthwise convolution would leave its tiles almost empty")
+    unfolded = Im2col.of(problem)
+    product = problem.as_matmul() or unfolded
+    if problem.exact_fp32 or problem.device.capability < (8, 0):
+        found = tiled.configs(product, epilogue)
+    else:
+        found = tensor_core.configs(product, epilogue, _TILES)
+        found += tensor_core.configs(product, epilogue, _SPLIT_TILES, split=True)
+    return [
+        dataclasses.replace(
+            config,
+            name=f"{NAME} {config.name.partition(' ')[2]}",
+            problem=product,
+            masks=unfolded.masks(config.constants["BLOCK_N"]),
+        )
+        for config in found
+    ]

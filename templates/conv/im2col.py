@@ -1,0 +1,92 @@
+"""Reads a convolution's input, by pointers, as the matrix that unfolding it would give."""
+
+import dataclasses
+import functools
+
+import sympy
+
+from ..matmul.product import Product
+from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
+from .problem import Axis, Problem
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Im2col(Product):
+    """K counts through the taps, and within each through a `run` of values that lie evenly spaced.
+
+    A run is normally the channels of one pixel. Where those are too few for a vector load, it is a whole row
+    of the filter: the last axis is `folded` into the channels.
+    """
+
+    reader = "conv/im2col.py.jinja"
+
+    conv: Problem
+    bundle: int
+    """Narrow groups that are taken as one, with zeros for the weights between them."""
+
+    @staticmethod
+    def of(conv: Problem, bundle: int = 1) -> "Im2col":
+        return Im2col(conv=conv, bundle=bundle, groups=conv.groups // bundle, **conv.common)
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return self.conv.inputs
+
+    @functools.cached_property
+    def folded(self) -> Axis | None:
+        conv, last = self.conv, self.conv.axes[-1]
+        dense = conv.groups == 1 and conv.x.stride[1] in (0, 1) and last.step == conv.channels
+        narrow = conv.channels * self.dtype.itemsize % TMA_ALIGNMENT
+        return last if dense and narrow and last.taps > 1 and last.dilation == 1 else None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Those whose taps K counts through."""
+        return self.conv.axes[:-1] if self.folded else self.conv.axes
+
+    @functools.cached_property
+    def vector(self) -> int:
+        """Elements that one load can take."""
+        x, folded = self.conv.x, self.folded
+        if folded:
+            steps = [folded.stride * folded.step, folded.size * folded.step]
+        else:
+            steps = [self.bundle * self.conv.channels if x.stride[1] == 1 else 1]
+        steps += [x.stride[0], *(axis.step for axis in self.axes)]
+        width = TMA_ALIGNMENT // self.dtype.itemsize
+        while width > 1 and not (x.starts_aligned(width) and all(is_multiple(s, width) for s in steps)):
+            width //= 2
+        return width
+
+    @property
+    def lead(self) -> int:
+        """Values before a folded run's first, which are read only to keep the loads aligned."""
+        return -self.folded.padding * self.conv.channels % self.vector if self.folded else 0
+
+    @property
+    def used(self) -> int:
+        """The values of a run that count."""
+        return self.conv.channels * (self.folded.taps if self.folded else self.bundle)
+
+    @property
+    def run(self) -> int:
+        return -(-(self.lead + self.used) // self.vector) * self.vector
+
+    @property
+    def k(self) -> sympy.Expr:
+        return sympy.prod(sympy.Integer(axis.taps) for axis in self.axes) * sympy.Integer(self.run)
+
+    @property
+    def weights_in_order(self) -> bool:
+        """Whether each filter lies in memory just as K counts through it."""
+        weights = self.conv.weights
+        dense = weights.merged_stride([*range(2, len(weights.size)), 1]) in (0, 1)
+        return dense and self.k == self.conv.k
+
+    @property
+    def aligned(self) -> bool:
+        return self.vector * self.dtype.itemsize == TMA_ALIGNMENT
+
+    def masks(self, width: int) -> dict[str, str]:
+        """For tiles of this width, which must not write into the next group."""
+        return {"cols": "(cols < right)"} if self.groups > 1 and self.n % width else {}

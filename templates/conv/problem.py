@@ -1,0 +1,128 @@
+"""A convolution, as a product with one row for each output pixel and one column for each output channel."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch._inductor.virtualized import V
+
+from .. import matmul
+from ..device import Device
+from ..matmul.product import Product
+from ..matrix import Matrix
+from ..strategy import Refusal
+from ..tensor import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """One spatial dimension. Output position `o` reads input `o * stride - padding + tap * dilation`."""
+
+    size: sympy.Expr
+    outputs: sympy.Expr
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+    step: sympy.Expr
+    """The input's stride in memory."""
+    weight_step: sympy.Expr
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem(Product):
+    """A channels-last output is one matrix. Any other is a batch of them, one for each image."""
+
+    x: Tensor
+    weights: Tensor
+    axes: tuple[Axis, ...]
+
+    @staticmethod
+    def of(
+        x: Tensor,
+        weights: Tensor,
+        output: Tensor,
+        *,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+        tf32: bool,
+        device: Device,
+    ) -> "Problem":
+        taps = list(map(V.graph.sizevars.guard_int, weights.size[2:]))
+        shape = x.size[2:], output.size[2:], taps, stride, padding, dilation, x.stride[2:], weights.stride[2:]
+        axes = tuple(Axis(*values) for values in zip(*shape, strict=True))
+        return Problem(
+            x=x,
+            weights=weights,
+            axes=axes,
+            output=_as_matrix(output),
+            groups=groups,
+            tf32=tf32,
+            device=device,
+        )
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return {"X": self.x, "W": self.weights}
+
+    @property
+    def channels(self) -> int:
+        """Of the input, in one group."""
+        return int(self.weights.size[1])
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def k(self) -> sympy.Expr:
+        return sympy.Integer(self.taps * self.channels)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.output.size[0] == 1 and self.output.stride[2] <= 1 and self.x.stride[1] in (0, 1)
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups > 1 and self.channels == 1
+
+    @property
+    def common(self) -> dict[str, Any]:
+        """The fields that every other view of this problem has too."""
+        return {"output": self.output, "tf32": self.tf32, "device": self.device}
+
+    def as_matmul(self) -> matmul.Problem | None:
+        """If it has one tap, and the pixels that it reads are evenly spaced."""
+        if self.taps > 1 or self.groups > 1 or any(axis.padding for axis in self.axes):
+            return None
+        x, (batches, rows, cols) = self.x, self.output.size
+        read = dataclasses.replace(
+            x,
+            size=(*x.size[:2], *(axis.outputs for axis in self.axes)),
+            stride=(*x.stride[:2], *(axis.step * axis.stride for axis in self.axes)),
+        )
+        step = read.merged_stride([0] * (batches == 1) + list(range(2, len(x.size))))
+        if step is None:
+            return None
+        between = sympy.S.Zero if batches == 1 else x.stride[0]
+        a = Matrix(x.buffer, x.dtype, x.offset, (batches, rows, self.k), (between, step, x.stride[1]))
+        w = self.weights
+        b = Matrix(
+            w.buffer, w.dtype, w.offset, (batches, self.k, cols), (sympy.S.Zero, w.stride[1], w.stride[0])
+        )
+        return matmul.Problem(a=a, b=b, **self.common)
+
+
+def _as_matrix(output: Tensor) -> Matrix:
+    (images, channels, *sides), spatial = output.size, range(2, len(output.size))
+    if (step := output.merged_stride([0, *spatial])) is not None:
+        size, stride = (sympy.S.One, images * sympy.prod(sides)), (sympy.S.Zero, step)
+    elif (step := output.merged_stride(spatial)) is not None:
+        size, stride = (images, sympy.prod(sides)), (output.stride[0], step)
+    else:
+        raise Refusal("the pixels of its result are not known to be evenly spaced")
+    return Matrix(output.buffer, output.dtype, output.offset, (*size, channels), (*stride, output.stride[1]))

@@ -1,0 +1,85 @@
+"""What the matmul templates compute: a batch of (m by k) @ (k by n), however the operands are read."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import sympy
+import torch
+
+from inductor_ext._compat import hint
+
+from ..device import Device
+from ..epilogue import Epilogue
+from ..matrix import Matrix
+from ..strategy import Refusal
+from ..tensor import Tensor
+from . import cost
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Product(abc.ABC):
+    reader: ClassVar[str]
+    """The template whose macros read the operands."""
+
+    output: Matrix
+    tf32: bool
+    device: Device
+    bias: Matrix | None = None
+    alpha: float = 1
+    beta: float = 1
+    groups: int = 1
+    """Products that lie side by side in the output, each n wide."""
+
+    @property
+    @abc.abstractmethod
+    def inputs(self) -> Mapping[str, Tensor]: ...
+
+    @property
+    @abc.abstractmethod
+    def k(self) -> sympy.Expr: ...
+
+    @property
+    def m(self) -> sympy.Expr:
+        return self.output.size[1]
+
+    @property
+    def n(self) -> sympy.Expr:
+        return self.output.size[2] / self.groups
+
+    @property
+    def size(self) -> tuple[sympy.Expr, ...]:
+        """(batches, m, n, k)"""
+        return self.output.size[0], self.m, self.n, self.k
+
+    @property
+    def hints(self) -> tuple[int, ...]:
+        """`size` in the call being compiled."""
+        return tuple(map(hint, self.size))
+
+    @property
+    def depth(self) -> sympy.Expr:
+        return self.k
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.output.dtype
+
+    @property
+    def exact_fp32(self) -> bool:
+        return self.dtype == torch.float32 and not self.tf32
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the operands can be loaded 16 bytes at a time."""
+        return False
+
+    def stock_cycles(self, epilogue: Epilogue) -> float:
+        return cost.stock(self, epilogue)
+
+    def require_tensor_cores(self, since: tuple[int, int]) -> None:
+        if self.device.capability < since:
+            raise Refusal(f"needs sm_{since[0]}{since[1]} or later")
+        if self.exact_fp32:
+            raise Refusal("tensor cores would round float32 to TF32, which is not allowed")

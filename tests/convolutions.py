@@ -1,0 +1,57 @@
+"""Convolutions to test with."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from support import f16, matches_eager
+from support import quarters as q
+from torch._inductor import config as inductor_config
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv:
+    x: tuple
+    weight: tuple
+    stride: int | tuple = 1
+    padding: int | tuple = 0
+    dilation: int | tuple = 1
+    dtype: torch.dtype = f16
+    last: bool = True
+    """Whether the channels are last."""
+
+    def __call__(self, x, weight, bias=None):
+        function = (F.conv1d, F.conv2d, F.conv3d)[len(self.x) - 3]
+        return function(
+            x, weight, bias, self.stride, self.padding, self.dilation, self.x[1] // self.weight[1]
+        )
+
+    def operands(self, make=q):
+        tensors = (make(*shape, dtype=self.dtype) for shape in (self.x, self.weight))
+        return tuple(map(channels_last, tensors) if self.last else tensors)
+
+    def check(self, only=""):
+        """With a bias, a residual and a ReLU, all fused. Returns the decision."""
+
+        def operands():
+            x, weight = self.operands()
+            result = self(x, weight)
+            return (
+                x,
+                weight,
+                q(self.weight[0], dtype=self.dtype),
+                torch.empty_like(result).copy_(q(*result.shape)),
+            )
+
+        def block(x, weight, bias, residual):
+            # Eager rounds after each op, and a compiled kernel only at the end.
+            bias = bias.view(-1, *[1] * (len(self.x) - 2))
+            return (self(x, weight).float() + bias + residual).relu().to(self.dtype)
+
+        with inductor_config.patch(layout_optimization=False):
+            (decision,) = matches_eager(block, operands, only=only, dynamic=False)
+        return decision

@@ -1,0 +1,110 @@
+"""Every strategy computes the convolution."""
+
+import pytest
+import torch
+from convolutions import Conv
+from support import DEVICE, INF, NAN, assert_same, assert_within_contract, bf16, f32, forced
+
+gpu = pytest.mark.gpu
+
+DENSE = {
+    "3x3": Conv((2, 64, 9, 7), (72, 64, 3, 3), padding=1),
+    "strided": Conv((3, 64, 10, 8), (24, 64, 3, 3), stride=2, padding=1, dtype=bf16),
+    "axes differ": Conv((2, 24, 12, 11), (40, 24, 2, 3), stride=(2, 1), padding=(3, 1), dilation=(1, 3)),
+    "strided 1x1": Conv((2, 40, 9, 9), (136, 40, 1, 1), stride=2),
+    "padded 1x1": Conv((2, 16, 6, 7), (16, 16, 1, 1), stride=3, padding=1),
+    "3-D": Conv((2, 16, 4, 5, 6), (24, 16, 3, 2, 3), padding=(1, 0, 2)),
+}
+SHORT = {
+    "stem": Conv((2, 3, 18, 20), (24, 3, 7, 7), stride=2, padding=3, dtype=bf16),
+    "stem, odd width": Conv((2, 3, 9, 11), (70, 3, 3, 3), padding=1),
+    "patches": Conv((2, 3, 16, 16), (40, 3, 4, 4), stride=4),
+    "one channel": Conv((2, 1, 12, 12), (8, 1, 5, 5), padding=2),
+    "1x1": Conv((3, 24, 7, 7), (144, 24, 1, 1)),
+    "narrow groups": Conv((2, 48, 7, 6), (48, 4, 3, 3), padding=1),
+    "uneven groups": Conv((2, 18, 7, 6), (30, 6, 3, 2), stride=2, padding=1),
+    "plain layout": Conv((2, 10, 9, 8), (20, 5, 3, 3), padding=1, last=False),
+    "plain 1x1": Conv((3, 24, 4, 6), (40, 24, 1, 1), last=False),
+    "1-D": Conv((2, 12, 70), (20, 12, 5), stride=2, padding=2, last=False),
+}
+WINDOWS = {
+    "3x3": Conv((2, 24, 9, 10), (24, 1, 3, 3), padding=1, dtype=bf16),
+    "5x5 strided": Conv((2, 40, 9, 11), (40, 1, 5, 5), stride=2, padding=2),
+    "7x7": Conv((1, 7, 8, 5), (7, 1, 7, 7), padding=3),
+    "wide padding": Conv(
+        (1, 16, 4, 9), (16, 1, 2, 3), stride=(3, 1), padding=(4, 0), dilation=(1, 2), dtype=f32
+    ),
+}
+OTHER_DEPTHWISE = {
+    "1-D": Conv((2, 12, 70), (12, 1, 4), padding=3, last=False),
+    "plain layout": Conv((2, 6, 9, 8), (6, 1, 5, 5), padding=2, last=False),
+    "multiplier": Conv((2, 8, 9, 8), (24, 1, 3, 3), dilation=2, padding=2),
+    "3-D": Conv((2, 8, 4, 5, 6), (8, 1, 3, 3, 3), stride=(1, 2, 2), padding=1),
+}
+LONG = Conv((1, 128, 5, 5), (24, 128, 3, 3), padding=1)
+
+
+def cases(strategy, convs, marks=()):
+    return [
+        pytest.param(strategy, conv, id=f"{strategy}, {name}", marks=marks) for name, conv in convs.items()
+    ]
+
+
+CASES = [
+    *cases("gather", DENSE | SHORT),
+    *cases("gather", {"exact float32": Conv((2, 70, 6, 7), (36, 35, 4, 4), padding=1, dtype=f32)}),
+    *cases("gather .* split", {"long": LONG}),
+    *cases("resident", SHORT),
+    *cases("matmul persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
+    *cases("matmul pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
+    *cases("boxes", DENSE, gpu),
+    *cases("sliding", WINDOWS),
+    *cases("direct", {"3x3": WINDOWS["3x3"]} | OTHER_DEPTHWISE),
+]
+
+
+@pytest.mark.parametrize(("strategy", "conv"), CASES)
+def test_with_bias_residual_and_relu(strategy, conv):
+    decision = conv.check(only=strategy)
+    if "sm_" in (reason := decision.refusals.get(strategy.split()[0], "")):
+        pytest.skip(reason)
+    assert decision.ours, decision
+    assert {"add", "relu"} <= set(decision.fused), decision
+
+
+@pytest.mark.parametrize(
+    ("strategy", "conv"),
+    [
+        ("gather", DENSE["strided"]),
+        ("gather .* split", LONG),
+        ("resident", SHORT["stem"]),
+        ("sliding", WINDOWS["3x3"]),
+        pytest.param("boxes", DENSE["3x3"], marks=gpu),
+    ],
+)
+def test_error_against_float64_with_batch_norm(strategy, conv):
+    def block(x, weight, mean, variance, scale, shift):
+        return torch.batch_norm(conv(x, weight), scale, shift, mean, variance, False, 0, 1e-5, False).relu()
+
+    statistics = torch.rand(4, conv.weight[0], device=DEVICE).to(conv.dtype)
+    args = *conv.operands(lambda *shape, dtype: torch.randn(shape, device=DEVICE).to(dtype)), *statistics
+    with forced(strategy) as made:
+        got = torch.compile(block)(*args)
+    assert made[0].ours and "relu" in made[0].fused
+    assert_within_contract(block, args, got)
+
+
+@pytest.mark.parametrize("strategy", ["gather", "resident"])
+@pytest.mark.parametrize("name", ["stem", "narrow groups"])
+def test_a_nan_reaches_only_the_outputs_that_read_it(strategy, name):
+    conv = SHORT[name]
+    x, weight = conv.operands()
+    x[0, 2, 3, 4], x[1, 0, 5, 2] = NAN, INF
+    weight.abs_().add_(0.25)
+    # The vendor's kernels may spread it further, so the reference is the plainest there is.
+    with torch.backends.mkldnn.flags(enabled=False):
+        wanted = conv(x.cpu().double(), weight.cpu().double())
+    with forced(strategy) as made:
+        got = torch.compile(conv)(x, weight)
+    assert made[0].ours and wanted.isnan().any() and wanted.isinf().any()
+    assert_same(got.cpu().contiguous(), wanted.to(conv.dtype).contiguous())
