@@ -96,11 +96,14 @@ def compare(work: Workload, sides: list[str], caches: Path, rounds: int, positio
 
 def table(result: dict[str, Any]) -> str:
     unit, amount = ("TFLOP/s", result["flops"] / 1e6) if result["flops"] else ("GB/s", result["bytes"] / 1e3)
-    lines = [result["name"], f"{'':14}{'GPU us':>10}{'wall us':>10}{'compile s':>11}{'error':>10}"]
+    lines = [
+        result["name"],
+        f"{'':14}{'GPU us':>10}{'wall us':>10}{'compile s':>11}{'error':>10}{'peak MB':>10}",
+    ]
     lines[-1] += f"{unit:>10}" if amount else ""
     for name, side in result["sides"].items():
         lines.append(f"  {name:12}{side['gpu_us']:10.1f}{side['wall_us']:10.1f}")
-        lines[-1] += f"{side['compile_seconds']:11.1f}{side['error']:10.1e}"
+        lines[-1] += f"{side['compile_seconds']:11.1f}{side['error']:10.1e}{side['peak_bytes'] / 1e6:10.1f}"
         lines[-1] += f"{amount / side['gpu_us']:10.1f}" if amount else ""
     if result["accurate"]:
         lines.append(

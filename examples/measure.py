@@ -57,6 +57,8 @@ class Figures:
 
     error: float
     compile_seconds: float
+    peak_bytes: int
+    """What a call takes on top of its arguments and weights."""
     gpu_us: float = 0
     wall_us: float = 0
 
@@ -108,7 +110,14 @@ def prepare(work: Workload, side: str, caches: Path, exact: Any) -> tuple[Callab
         result = fn(*work.args)
         torch.cuda.synchronize()
         seconds = 0 if side == "eager" else time.perf_counter() - start
-    return fn, Figures(error(result, exact), seconds)
+    return fn, Figures(error(result, exact), seconds, _peak_bytes(fn, work.args))
+
+
+def _peak_bytes(fn: Callable[..., Any], args: Sequence[torch.Tensor]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fn(*args)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def time_in_turns(

@@ -44,7 +44,11 @@ def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
     return build if name in library.CONFIG_MAPPING else None
 
 
-_LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
+def _blocks(library: Any, name: str) -> Callable[[], Built] | None:
+    return (lambda: (library.UNetBlock(), library.UNetBlock.INPUT)) if name == "unet" else None
+
+
+_LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers, "blocks": _blocks}
 
 
 def find(name: str) -> Callable[[], Built]:
@@ -65,7 +69,9 @@ def find(name: str) -> Callable[[], Built]:
     raise Unknown(f"no model is named {model!r} in {', '.join(tried)}")
 
 
-def workload(name: str, batch: int, tokens: int, dtype: torch.dtype, device: str = "cuda") -> Workload:
+def workload(
+    name: str, batch: int, tokens: int, dtype: torch.dtype, device: str = "cuda", channels_first: bool = False
+) -> Workload:
     torch.manual_seed(0)
     model, takes = find(name)()
     model = model.eval().requires_grad_(False)
@@ -73,9 +79,11 @@ def workload(name: str, batch: int, tokens: int, dtype: torch.dtype, device: str
     for parameter in model.parameters():
         if parameter.abs().max() < 1e-3:
             parameter.normal_(0, 0.05)
-    model = model.to(device, dtype, memory_format=torch.channels_last)
+    layout = torch.contiguous_format if channels_first else torch.channels_last
+    model = model.to(device, dtype, memory_format=layout)
     if isinstance(takes, int):
         x = torch.randint(takes, (batch, tokens), device=device)
     else:
-        x = torch.randn(batch, *takes, device=device).to(dtype, memory_format=torch.channels_last)
-    return Workload(f"{name} {'x'.join(map(str, x.shape))} {str(dtype).removeprefix('torch.')}", model, (x,))
+        x = torch.randn(batch, *takes, device=device).to(dtype, memory_format=layout)
+    words = [name, "x".join(map(str, x.shape)), str(dtype).removeprefix("torch.")]
+    return Workload(" ".join(words + ["channels first"] * channels_first), model, (x,))

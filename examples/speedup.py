@@ -4,6 +4,7 @@ python examples/speedup.py vit_b_16 convnext_tiny
 python examples/speedup.py timm:mixer_b16_224 transformers:bert --batch 8 32 --no-max-autotune
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -15,13 +16,14 @@ import torch
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = benchmark.parser(__doc__)
     parser.add_argument(
-        "models", nargs="+", metavar="MODEL", help="a torchvision, timm or transformers model"
+        "models", nargs="+", metavar="MODEL", help="a torchvision, timm or transformers model, or blocks:unet"
     )
     parser.add_argument("--batch", type=benchmark.positive, nargs="+", default=[64], help="(default 64)")
     parser.add_argument(
         "--tokens", type=benchmark.positive, default=512, help="for text models (default 512)"
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--channels-first", action="store_true", help="give images as NCHW (default: NHWC)")
     options = parser.parse_args(arguments)
     cases = list(itertools.product(options.models, options.batch))
     dtype = getattr(torch, options.dtype)
@@ -29,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name in options.models:
             models.find(name)
         benchmark.require_gpu()
-        benchmark.run((models.workload(*case, options.tokens, dtype) for case in cases), len(cases), options)
+        make = functools.partial(models.workload, channels_first=options.channels_first)
+        benchmark.run((make(*case, options.tokens, dtype) for case in cases), len(cases), options)
     except models.Unknown as unknown:
         parser.error(str(unknown))
 

@@ -6,6 +6,7 @@ Besides Inductor's `def_kernel`, `gen_argdefs` and `gen_defines`, a template can
   tile's first column) are in scope. What it returns may be printed again;
 - `column_work()`, before a loop in which `cols` stays the same, to take what depends on nothing else out of
   the epilogue;
+- `compute_operand()`, if there is a `prologue`, to set `a` to the block at `rows` and `ks`;
 - `read(matrix)` for the elements of a matrix at those coordinates;
 - `pointer(matrix)` for the address of its first element.
 
@@ -42,6 +43,7 @@ from .epilogue import Epilogue
 from .matrix import COLS, ROWS, Matrix, simplify
 from .parts.maths import HALVES
 from .placement import Part
+from .prologue import Prologue
 from .strategy import Config, Problem
 from .tensor import Tensor, is_multiple
 
@@ -56,6 +58,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 """
 _EPILOGUE = "<FUSED_EPILOGUE>"
+_PROLOGUE = "<FUSED_PROLOGUE>"
 _COLUMN_WORK = "<COLUMN_WORK>"
 _TILE = ("ROWS", "COLS")
 
@@ -163,8 +166,10 @@ class TemplateKernel(TritonTemplateKernel):
         config: Config,
         inputs: Sequence[ir.IRNode],
         output: ir.Buffer,
+        prologue: Prologue | None = None,
     ) -> None:
-        self.problem, self.epilogue, self.config = problem, epilogue, config
+        self.problem, self.epilogue, self.config, self._prologue = problem, epilogue, config, prologue
+        self._width = config.constants["BLOCK_N"]
         self._wide = not self._fits_32_bits()
         self._tma_store: Any = None
         self.radicands: dict[Any, Any] = {}  # by their square roots
@@ -182,11 +187,13 @@ class TemplateKernel(TritonTemplateKernel):
             call_sizes=[config.programs],
             workspace_arg=_workspace(config, output) if config.workspace != 0 else None,
         )
-        self._register_extra_template_env_fns(self.read, self.pointer, self.column_work)
+        self._register_extra_template_env_fns(self.read, self.pointer, self.column_work, self.compute_operand)
+        self.prologue_fused_inputs.update([prologue.operand.buffer] if prologue else [])
 
     def _fits_32_bits(self) -> bool:
         names = [matrix.buffer for matrix in self.problem.inputs.values()]
         names += [access.buffer for access in (*self.epilogue.loads, *self.epilogue.stores)]
+        names += [access.buffer for access in self._prologue.work.loads] if self._prologue else []
         overhang = 1024  # of the last tile
         elements = sympy.prod(self.problem.output.size) + overhang
         return TritonScheduling.can_use_32bit_indexing(elements, [V.graph.get_buffer(name) for name in names])
@@ -199,6 +206,7 @@ class TemplateKernel(TritonTemplateKernel):
         variables = {
             "p": self.config.problem or self.problem,
             "epilogue": self.epilogue,
+            "prologue": self._prologue,
             **self.config.constants,
             **self.config.options,
         }
@@ -225,6 +233,25 @@ class TemplateKernel(TritonTemplateKernel):
 
     def column_work(self) -> str:
         return _COLUMN_WORK
+
+    def compute_operand(self) -> str:
+        assert self._prologue is not None
+        operand, depth = self._prologue.operand, self.config.constants["BLOCK_K"]
+        with (
+            self.create_subgraph_body(_PROLOGUE, clear_cse=True),
+            mock.patch.multiple(self, _size=operand.size, _width=depth),
+        ):
+            for step in self._prologue.part.steps:
+                step.node.codegen([list(step.indices), []])
+            value = self.cse.store_cache[operand.buffer]
+            # Past the end of K the code gives whatever it makes of no input, which may be a NaN.
+            exists = " & ".join(
+                ["(rows + cols >= 0)"] * (tuple(value.shape or ()) != _TILE) + self._masks(["COLS"])
+            )
+            value = f"tl.where({exists}, {value}, 0.0)" if exists else value
+            self.compute.writeline(f"a = {value}.to({triton_type(operand.dtype)})")
+            self.codegen_body()
+            return re.sub(r"\bcols\b", "ks[None, :]", self.body.getvalue().strip())
 
     def store_output(self, value: str, tma_store: Any = None) -> str:
         """Round `value` to the output's dtype, run the epilogue on it, and store what is needed.
@@ -272,12 +299,14 @@ class TemplateKernel(TritonTemplateKernel):
 
     def _masks(self, shape: Sequence[str]) -> list[str]:
         _, height, width = self._size
-        axes = [("ROWS", "rows", height, "BLOCK_M"), ("COLS", "cols", width, "BLOCK_N")]
+        axes = [
+            ("ROWS", "rows", height, self.config.constants["BLOCK_M"]),
+            ("COLS", "cols", width, self._width),
+        ]
         return [
             self.config.masks.get(name, f"({name} < {_print(size)})")
             for axis, name, size, block in axes
-            if axis in shape
-            and (name in self.config.masks or not is_multiple(size, self.config.constants[block]))
+            if axis in shape and (name in self.config.masks or not is_multiple(size, block))
         ]
 
     def _address(self, base: str, index: sympy.Expr, whole_tile: bool) -> tuple[str, list[str]]:
@@ -313,6 +342,8 @@ class TemplateKernel(TritonTemplateKernel):
         )
 
     def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
+        if self._prologue and any(name in step.node.get_buffer_names() for step in self._prologue.part.steps):
+            return  # nothing else reads it
         base = self.args.output(name)
         matrix = self.epilogue.tma_stores.get(name) if self._tma_store else None
         if matrix is None:

@@ -46,16 +46,25 @@ class Part:
 
 
 def place(nodes: Sequence[SchedulerNode], output: Matrix) -> Part:
-    """Raises `Refusal` unless the nodes read each element of a window once, all in the same order."""
+    """Raises `Refusal` unless the nodes visit each element of a window once, all in the same order.
+
+    They either read `output`, as an epilogue does, or write it, as a prologue does.
+    """
     if any(free_unbacked_symbols(node.get_ranges()[0]) for node in nodes):
         raise Refusal("a size depends on the data")
-    reads = [(node, dep) for node in nodes for dep in node.read_writes.reads if dep.name == output.buffer]
+    reads = [
+        (node, dep)
+        for node in nodes
+        for dep in node.read_writes.reads_and_writes()
+        if dep.name == output.buffer
+    ]
     if len({dep.normalize() for _, dep in reads}) != 1:
         raise Refusal("it reads the result in more than one order")
     first = reads[0][0]
     sizes = first.get_ranges()[0]
     loops = sympy.symbols(f"loop:{len(sizes)}", integer=True, nonnegative=True)
-    read = next(i for name, i in Trace.of([Step(first, loops)]).loads if name == output.buffer)
+    trace = Trace.of([Step(first, loops)])
+    read = next(i for name, i in (*trace.loads, *trace.stores.items()) if name == output.buffer)
     read = sympy.expand(within(read, loops, sizes))
     window = _window(read.subs(dict.fromkeys(loops, 0)), sympy.prod(sizes), output)
     # Inductor fused these nodes on the understanding that they count through their elements in step.

@@ -37,6 +37,10 @@ class Problem(Protocol):
     def weights(self) -> "Tensor":
         """The operand that a model would read from memory rather than from the L2 cache."""
 
+    @property
+    def computable(self) -> "Matrix | None":
+        """The first operand, if some config can compute it in place of loading it."""
+
     def stock_cycles(self, epilogue: "Epilogue") -> float:
         """The cost model's estimate for the vendor's kernel followed by a pointwise kernel."""
 
@@ -61,6 +65,7 @@ class Config:
     """The problem as the template sees it, if the strategy has recast it."""
     masks: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For "rows" or "cols", the code that tells which of them to store, if it is not all that exist."""
+    takes_prologue: bool = False
     workspace: sympy.Expr = 0
     """float32 elements, uninitialised, at `ws_ptr`."""
 

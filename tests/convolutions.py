@@ -1,12 +1,17 @@
 """Convolutions to test with."""
 
 import dataclasses
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from support import f16, matches_eager
 from support import quarters as q
 from torch._inductor import config as inductor_config
+
+from inductor_ext import config
+from inductor_ext.select import settlement
+from inductor_ext.select.rank import rank
 
 
 def channels_last(tensor):
@@ -34,8 +39,13 @@ class Conv:
         tensors = (make(*shape, dtype=self.dtype) for shape in (self.x, self.weight))
         return tuple(map(channels_last, tensors) if self.last else tensors)
 
-    def check(self, only=""):
-        """With a bias, a residual and a ReLU, all fused. Returns the decision."""
+    def check(self, only="", pick=min):
+        """With a bias, a residual and a ReLU, all fused. `pick` chooses a rank. Returns the decision."""
+
+        def picked(site):
+            with config.patch(effort="full"):
+                choices, refusals = rank(site)
+            return choices and [choices[pick(range(len(choices)))]], refusals
 
         def operands():
             x, weight = self.operands()
@@ -52,6 +62,6 @@ class Conv:
             bias = bias.view(-1, *[1] * (len(self.x) - 2))
             return (self(x, weight).float() + bias + residual).relu().to(self.dtype)
 
-        with inductor_config.patch(layout_optimization=False):
+        with inductor_config.patch(layout_optimization=False), mock.patch.object(settlement, "rank", picked):
             (decision,) = matches_eager(block, operands, only=only, dynamic=False)
         return decision

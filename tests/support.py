@@ -58,7 +58,7 @@ def assert_same(got, wanted, **tolerance):
             ]
 
 
-def matches_eager(fn, make_calls, only="", backward=False, **options):
+def matches_eager(fn, make_calls, only="", backward=False, strides=True, **options):
     """Compare results, arguments afterwards and gradients, call by call on one compiled function.
 
     `make_calls()` gives a tuple of arguments or a list of such tuples. Returns the decisions.
@@ -77,7 +77,7 @@ def matches_eager(fn, make_calls, only="", backward=False, **options):
     wanted = run(fn)
     with forced(only) as made:
         got = run(torch.compile(fn, **{"fullgraph": True, **options}))
-    assert_same(got, wanted)
+    (assert_same if strides else torch.testing.assert_close)(got, wanted)
     return made
 
 

@@ -92,9 +92,9 @@ def test_the_error_sees_a_nan_but_is_not_drowned_by_a_pole():
 
 
 def test_a_wrong_result_gets_no_speedup():
-    side = {"gpu_us": 2.0, "wall_us": 3.0, "compile_seconds": 1.0, "error": 0.5}
+    side = {"gpu_us": 2.0, "wall_us": 3.0, "compile_seconds": 1.0, "error": 0.5, "peak_bytes": 7e6}
     result = {"name": "x", "flops": 4e6, "bytes": 0, "sides": {"ours": side}, "accurate": False}
     assert benchmark.table(result).splitlines()[2:] == [
-        "  ours               2.0       3.0        1.0   5.0e-01       2.0",
+        "  ours               2.0       3.0        1.0   5.0e-01       7.0       2.0",
         "  our error is more than twice eager's, so its time does not count",
     ]

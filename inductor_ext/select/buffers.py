@@ -17,9 +17,10 @@ Fill = Callable[[torch.Tensor, torch.Generator], object]
 class Buffers(dict[str, torch.Tensor]):
     """Flat memory by buffer name, made on first use. The same name gets the same values every time."""
 
-    def __init__(self, fill: Fill, outputs: Collection[str] = ()) -> None:
+    def __init__(self, fill: Fill, positive: Collection[str], outputs: Collection[str] = ()) -> None:
+        """A variance must be `positive`, or the result is NaNs, which show nothing."""
         super().__init__()
-        self._fill, self._outputs = fill, outputs
+        self._fill, self._positive, self._outputs = fill, positive, outputs
 
     def __missing__(self, name: str) -> torch.Tensor:
         if real_name := V.graph.scheduler.mutation_real_name.get(name):
@@ -32,6 +33,8 @@ class Buffers(dict[str, torch.Tensor]):
             memory = torch.full((length,), math.nan, dtype=dtype, device=layout.device)
             if name not in self._outputs:
                 self._fill(memory, generator)
+            if name in self._positive:
+                memory.abs_().add_(0.25)
         else:
             memory = torch.empty(length, dtype=torch.uint8, device=layout.device).random_(
                 2, generator=generator
@@ -45,7 +48,7 @@ class Buffers(dict[str, torch.Tensor]):
 
     def with_copy_of(self, name: str) -> "Buffers":
         """The same memory, apart from one buffer."""
-        other = Buffers(self._fill, self._outputs)
+        other = Buffers(self._fill, self._positive, self._outputs)
         other.update({**self, name: self[name].clone()})
         return other
 

@@ -56,7 +56,9 @@ class Race:
     @property
     def sources(self) -> list[str]:
         return [
-            kernel.source for contender in (self._stock, *self._ours.values()) for kernel in contender.kernels
+            kernel.source
+            for contender in (self._stock, *self._ours.values())
+            for kernel in contender.all_kernels
         ]
 
     def run(self, built: Mapping[str, Any]) -> Outcome:
@@ -105,7 +107,7 @@ class Race:
 
     def _time(self, names: Sequence[str], built: Mapping[str, Any]) -> dict[str, timer.Timing]:
         problem = self._site.problem
-        buffers = Buffers(lifelike(hint(problem.depth)))
+        buffers = Buffers(lifelike(hint(problem.depth)), self._site.per_column)
         contenders = [self._stock, *(self._ours[name] for name in names)]
         self._stock.bind(built, buffers)  # makes the buffers, so that the copies share them
         copies, evict = [buffers], None
@@ -125,7 +127,7 @@ class Race:
 
 
 def _failure(contender: trial.Contender, built: Mapping[str, Any]) -> Exception | None:
-    kernels = (built[kernel.source] for kernel in contender.kernels)
+    kernels = (built[kernel.source] for kernel in contender.all_kernels)
     return next((kernel for kernel in kernels if isinstance(kernel, Exception)), None)
 
 

@@ -1,5 +1,7 @@
 """The choices for a site, best first by the cost model."""
 
+import dataclasses
+import math
 import re
 from typing import Any
 
@@ -19,14 +21,15 @@ _MODEL_ERROR = 1.5  # a strategy's best is worth timing while its estimate is wi
 class Choice(TritonTemplateCaller):
     """One config at one site, with the site's epilogue inside."""
 
-    def __init__(self, site: Site, strategy: str, config: Config) -> None:
+    def __init__(self, site: Site, strategy: str, config: Config, with_prologue: bool = False) -> None:
         # The direct base class would want a benchmark request for the kernel without its epilogue.
         ir.ChoiceCaller.__init__(self, config.name, site.operands, site.buffer.layout, config.name)
-        self.site, self.strategy, self.config = site, strategy, config
+        self.site, self.strategy, self.config, self.with_prologue = site, strategy, config, with_prologue
         self.mutated_inputs = self.allowed_prologue_inps = None
 
     def make_kernel_render(self, output: ir.Buffer, hint_override: Any = None) -> tuple[TemplateKernel, Any]:
-        kernel = TemplateKernel(self.site.problem, self.site.epilogue, self.config, self.input_nodes, output)
+        site, prologue = self.site, self.site.prologue if self.with_prologue else None
+        kernel = TemplateKernel(site.problem, site.epilogue, self.config, self.input_nodes, output, prologue)
         return kernel, kernel.render_config
 
     def __str__(self) -> str:
@@ -37,6 +40,15 @@ def _suits(config: Config, site: Site) -> bool:
     if site.epilogue.windows and "cols" in config.masks:
         return False  # its tiles start wherever a group does
     return site.epilogue.suits(config.constants["BLOCK_N"])
+
+
+def _choices(site: Site, strategy: str, config: Config) -> list[Choice]:
+    """The config as it is, and with the site's prologue inside if it can take that."""
+    if not (site.prologue and config.takes_prologue):
+        return [Choice(site, strategy, config)]
+    cycles = config.cycles - site.prologue.saving(config, site.problem.output, site.problem.device)
+    fused = dataclasses.replace(config, name=f"{config.name} with prologue", cycles=max(cycles, 1))
+    return [Choice(site, strategy, config), Choice(site, f"{strategy} with prologue", fused, True)]
 
 
 def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
@@ -52,13 +64,16 @@ def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
             offered = [c for c in offered if _suits(c, site)]
             if not offered:
                 raise Refusal("its tiles straddle the columns at which the result is split")
-            choices += [Choice(site, strategy.NAME, c) for c in offered if re.search(config._only, c.name)]
+            choices += [choice for c in offered for choice in _choices(site, strategy.NAME, c)]
         except Refusal as refusal:
             refusals[strategy.NAME] = str(refusal)
+    choices = [choice for choice in choices if re.search(config._only, choice.name)]
     choices.sort(key=lambda choice: choice.config.cycles)
     leaders: dict[str, Choice] = {}
+    # A prologue's saving is the least certain part of an estimate, so it sets no standard.
+    standard = next((choice.config.cycles for choice in choices if not choice.with_prologue), math.inf)
     for choice in choices:
-        if choice.config.cycles <= _MODEL_ERROR * choices[0].config.cycles:
+        if choice.config.cycles <= _MODEL_ERROR * standard:
             leaders.setdefault(choice.strategy, choice)
     shortlist = list(dict.fromkeys([*leaders.values(), *choices]))[: _SHORTLIST[config.effort]]
     return [choice for choice in choices if choice in shortlist], refusals

@@ -15,9 +15,10 @@ from inductor_ext.report import Decision, record
 from inductor_ext.templates.strategy import Refusal
 
 from . import ledger, race, trial
+from .planner import Planner
 from .race import Outcome, Race
 from .rank import Choice, rank
-from .site import Planner, Site
+from .site import Site
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +83,13 @@ def _plan(scheduler: Scheduler, entries: dict[str, ledger.Entry]) -> list[_Case]
             if reason := _why_not_this_graph(scheduler):
                 raise Refusal(reason)
             case.site = planner.plan(name, case.entry)
-            case.choices, case.refusals = rank(case.site)
-            if not case.choices:
-                raise Refusal("no strategy takes it")
+    for case in cases:
+        with case.falling_back():
+            if case.site:
+                case.site = planner.with_prologue(case.site)
+                case.choices, case.refusals = rank(case.site)
+                if not case.choices:
+                    raise Refusal("no strategy takes it")
     return cases[::-1]
 
 
@@ -117,7 +122,7 @@ def _race(undecided: Sequence[tuple[_Case, Site]]) -> None:
 
 def _key(site: Site, choices: Sequence[Choice]) -> str:
     """A kernel's source spells out the problem and the epilogue, and names no buffer."""
-    (kernel,) = trial.ours(choices[0]).kernels
+    kernels = [(kernel.source, kernel.sizes) for kernel in trial.ours(choices[0]).all_kernels]
     reductions = torch.backends.cuda.matmul
     stock = (
         site.stock_name,
@@ -128,7 +133,7 @@ def _key(site: Site, choices: Sequence[Choice]) -> str:
     )
     timing = race.may_time(), site.weights_are_cold
     versions = torch.__version__, site.problem.device
-    return _cache.digest(_cache.stamp(), versions, stock, timing, kernel.source, kernel.sizes)
+    return _cache.digest(_cache.stamp(), versions, stock, timing, kernels)
 
 
 def _recall(key: str, choices: Sequence[Choice]) -> Outcome | None:
@@ -149,10 +154,10 @@ def _carry_out(case: _Case) -> Decision:
         winner=outcome.winner or (site.stock_name if site else "stock"),
         ours=winner is not None,
         reason=outcome.reason,
-        fused=winner.site.fused if winner else (),
+        fused=winner.site.fused(winner.with_prologue) if winner else (),
         times=outcome.times,
         refusals={**(site.refusals if site else {}), **case.refusals, **outcome.refusals},
     )
     if winner:
-        winner.site.install(winner)
+        winner.site.install(winner, winner.with_prologue)
     return decision

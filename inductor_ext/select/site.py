@@ -1,21 +1,19 @@
 """One op in the schedule, with the pointwise kernels that could run inside it."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Sequence
 
-from torch._inductor import config as inductor_config
 from torch._inductor import ir
-from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode, Scheduler, SchedulerNode
+from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode
 from torch._inductor.select_algorithm import TritonTemplateCaller
 from torch._inductor.virtualized import V
-from torch.utils._ordered_set import OrderedSet
 
 from inductor_ext.templates.epilogue import Epilogue
-from inductor_ext.templates.placement import Part, place
-from inductor_ext.templates.strategy import Problem, Refusal
+from inductor_ext.templates.matrix import ROWS
+from inductor_ext.templates.prologue import Prologue
+from inductor_ext.templates.strategy import Problem
 
 from .ledger import Entry
+from .names import op_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +27,10 @@ class Site:
     epilogue: Epilogue
     refusals: dict[str, str]
     """Why other pointwise kernels that read the result stay outside."""
+    feeder: BaseSchedulerNode | None = None
+    """A pointwise kernel that computes the first operand. A choice may take it in, or run after it."""
+    prologue: Prologue | None = None
+    """The feeder's code."""
 
     @property
     def buffer(self) -> ir.Buffer:
@@ -42,7 +44,7 @@ class Site:
     @property
     def stock_name(self) -> str:
         first = "Inductor template" if self.node.is_template() else self.entry.vendor
-        return first + " + pointwise" * (len(self.kernels) > 1)
+        return first + " + pointwise" * (len(self.kernels) > 1 or self.feeder is not None)
 
     @property
     def weights_are_cold(self) -> bool:
@@ -50,133 +52,35 @@ class Site:
         name = self.problem.weights.buffer
         return name in V.graph.graph_inputs or name in V.graph.constants
 
-    @functools.cached_property
-    def fused(self) -> tuple[str, ...]:
-        return op_names([step.node for step in self.epilogue.steps], self.node)
+    @property
+    def per_column(self) -> set[str]:
+        """The buffers that hold one value for each column, such as a batch norm's variance."""
+        loads = [*self.epilogue.loads, *(self.prologue.work.loads if self.prologue else ())]
+        operands = {operand.buffer for operand in self.problem.inputs.values()}
+        return {load.buffer for load in loads if not load.index.has(ROWS)} - operands
 
-    def install(self, choice: TritonTemplateCaller) -> None:
+    def fused(self, with_prologue: bool) -> tuple[str, ...]:
+        first = op_names(self.feeder.get_nodes()) if self.feeder and with_prologue else ()
+        return first + op_names([step.node for step in self.epilogue.steps], self.node)
+
+    def _taken_in(self, with_prologue: bool) -> list[BaseSchedulerNode]:
+        first = self.prologue.part.steps if self.prologue and with_prologue else ()
+        return [step.node for step in (*first, *self.epilogue.steps)]
+
+    def install(self, choice: TritonTemplateCaller, with_prologue: bool) -> None:
         """Put `choice` in the place of `kernels`. The caller sorts the schedule afterwards."""
         scheduler = self.node.scheduler
         with ir.IRNode.current_origins(self.buffer.origins):
             template = choice.output_node().data.data
         template.origin_node = self.buffer.origin_node
-        scheduler.nodes = [kernel for kernel in scheduler.nodes if kernel not in self.kernels[1:]]
+        gone = [*self.kernels[1:], *[self.feeder] * with_prologue]
+        scheduler.nodes = [kernel for kernel in scheduler.nodes if kernel not in gone]
         position = scheduler.nodes.index(self.kernels[0])
         scheduler._replace_node(template, self.buffer, position, self.node)
         node = scheduler.nodes[position]
         node.add_fake_dep(self.node.read_writes.reads)  # some of them only keep an order
-        if self.epilogue.steps:
-            fused = FusedSchedulerNode(scheduler, [node, *(step.node for step in self.epilogue.steps)])
+        if taken_in := self._taken_in(with_prologue):
+            # The template comes first, so that Inductor leaves all the others for it to generate.
+            fused = FusedSchedulerNode(scheduler, [node, *taken_in])
             scheduler.nodes[position] = fused
             scheduler.name_to_fused_node.update(dict.fromkeys(fused.get_operation_names(), fused))
-
-
-def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode) -> tuple[str, ...]:
-    """The ATen ops that `nodes` came from, as the model called them, apart from views and casts."""
-    origins = OrderedSet(origin for node in nodes for origin in node.node.origins) - after.node.origins
-    # A copy or a bias that stock makes for a library call bears that call's name.
-    origins -= OrderedSet(op.fx_node for op in V.graph.operations if isinstance(op, ir.ExternKernel))
-    working = [origin for origin in sorted(origins) if not getattr(origin.target, "is_view", False)]
-    ops = [origin.meta.get("original_aten", origin.target) for origin in working]
-    # Stock may take an op's bias out of it, as an add that still bears the op's name.
-    own = after.node.origin_node and after.node.origin_node.meta.get("original_aten")
-    ops = [origin.target if op is own else op for origin, op in zip(working, ops, strict=True)]
-    names = [op.overloadpacket.__name__ for op in ops if hasattr(op, "overloadpacket") and not op.is_view]
-    hidden = {"_unsafe_view", "convert_element_type", "_to_copy"}
-    return tuple(dict.fromkeys(name for name in names if name not in hidden))
-
-
-class Planner:
-    """Gives out a schedule's pointwise kernels so that any set of its sites can be installed.
-
-    Sites must be planned from the last to the first. A kernel that reads two results then goes to the
-    later one, and needs neither to be moved.
-    """
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._position = {kernel: i for i, kernel in enumerate(scheduler.nodes)}
-        self._writer = {name: kernel for kernel in scheduler.nodes for name in kernel.get_buffer_names()}
-        self._owner = {node.get_name(): kernel for kernel in scheduler.nodes for node in kernel.get_nodes()}
-        self._planned: dict[BaseSchedulerNode, Sequence[BaseSchedulerNode]] = {}
-
-    def last_to_first(self, buffers: Iterable[str]) -> list[str]:
-        """Those of the buffers that the schedule computes."""
-        return sorted(self._writer.keys() & buffers, key=lambda name: -self._position[self._writer[name]])
-
-    def plan(self, name: str, entry: Entry) -> Site:
-        """Raises `Refusal` if no template can take the op."""
-        own = self._writer[name]
-        node, *attached = own.get_nodes()
-        stock_kernel = isinstance(
-            node.node, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TritonTemplateBuffer
-        )
-        if name not in node.get_buffer_names() or not stock_kernel or any(n.is_reduction() for n in attached):
-            raise Refusal("max-autotune chose a kernel that cannot be raced")
-        problem = entry.problem(node.node.inputs, node.node)
-        kernels, parts, refusals = [own], [place(attached, problem.output)] if attached else [], {}
-        for reader in self._pointwise_readers(name, own):
-            try:
-                parts.append(self._part(reader, kernels, problem))
-                kernels.append(reader)
-            except Refusal as refusal:
-                refusals[f"fusing {'+'.join(op_names(reader.get_nodes(), node)) or 'a copy'}"] = str(refusal)
-        self._planned.update(dict.fromkeys(kernels, kernels))
-        inside = OrderedSet(name for kernel in kernels for name in kernel.get_operation_names())
-        written = [name for kernel in kernels for name in kernel.get_buffer_names()]
-        unneeded = [
-            name for name in written if self._scheduler.can_buffer_be_removed_through_fusion(name, inside)
-        ]
-        return Site(
-            entry, node, tuple(kernels), problem, Epilogue.of(problem.output, parts, unneeded), refusals
-        )
-
-    def _pointwise_readers(self, name: str, own: BaseSchedulerNode) -> list[BaseSchedulerNode]:
-        names = {user.get_name() for user in self._scheduler.name_to_buf[name].users}
-        users = {self._owner[user] for user in names & self._owner.keys()}
-        readers = [
-            kernel
-            for kernel in users - {own, *self._planned}
-            if type(kernel) in (SchedulerNode, FusedSchedulerNode)
-            and not (kernel.is_template() or kernel.is_reduction())
-            and kernel.get_device() == own.get_device()
-            and any(dep.name == name and hasattr(dep, "var_names") for dep in kernel.read_writes.reads)
-        ]
-        return sorted(readers, key=self._position.__getitem__)
-
-    def _part(self, reader: BaseSchedulerNode, kernels: list[BaseSchedulerNode], problem: Problem) -> Part:
-        names = reader.get_buffer_names() | kernels[0].get_buffer_names()
-        if not inductor_config.epilogue_fusion or names & V.graph.no_fuse_buffer_names:
-            raise Refusal("Inductor is set not to fuse it")
-        real_name = self._scheduler.mutation_real_name
-        used = {real_name.get(dep.name, dep.name) for kernel in kernels for dep in kernel.read_writes.reads}
-        for target in (name for output in reader.get_outputs() for name in output.get_mutations()):
-            if target in used or target not in V.graph.graph_inputs:
-                raise Refusal("it overwrites memory that the kernel may still read")
-        attached = kernels[0].get_buffer_names() - OrderedSet([problem.output.buffer])
-        if self._waits_for(reader, kernels) or any(dep.name in attached for dep in reader.unmet_dependencies):
-            raise Refusal("it also needs something that is computed from the result")
-        return place(reader.get_nodes(), problem.output)
-
-    def _waits_for(self, reader: BaseSchedulerNode, kernels: list[BaseSchedulerNode]) -> bool:
-        """Whether `reader` and `kernels` are ordered other than by its reading the first one's result."""
-        first = self._position[kernels[0]]
-        sides = [([reader], kernels), (kernels[1:], [reader])]
-        for start, goal in sides:
-            pending = [
-                source for kernel in start for source in self._sources(kernel) if source is not kernels[0]
-            ]
-            seen = set()
-            while pending:
-                kernel = pending.pop()
-                if kernel in goal:
-                    return True
-                if kernel not in seen and self._position[kernel] > first:
-                    seen.add(kernel)
-                    pending += [
-                        s for member in self._planned.get(kernel, [kernel]) for s in self._sources(member)
-                    ]
-        return False
-
-    def _sources(self, kernel: BaseSchedulerNode) -> Iterator[BaseSchedulerNode]:
-        return (self._writer[dep.name] for dep in kernel.unmet_dependencies if dep.name in self._writer)

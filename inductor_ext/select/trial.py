@@ -62,11 +62,20 @@ class Contender:
     kernels: tuple[Kernel, ...]
     vendor_call: Any = None
     """The IR node of a library call that runs before the kernels."""
+    feeders: tuple[Kernel, ...] = ()
+    """They run first of all."""
+
+    @property
+    def all_kernels(self) -> tuple[Kernel, ...]:
+        return self.feeders + self.kernels
 
     def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
+        for feeder in self.feeders:
+            buffers.update({name: buffers[source] for name, source in feeder.overwrites.items()})
         launches = [kernel.bind(built[kernel.source], buffers) for kernel in self.kernels]
         if self.vendor_call is not None:
             launches.insert(0, _library_call(self.vendor_call, buffers))
+        launches[:0] = [feeder.bind(built[feeder.source], buffers) for feeder in self.feeders]
         return lambda: [launch() for launch in launches]
 
     def home(self, name: str) -> str:
@@ -87,7 +96,9 @@ def _library_call(node: ir.ExternKernel, buffers: Buffers) -> Launch:
 def ours(choice: Choice) -> Contender:
     site = choice.site
     with _Generator.session(site) as generator:
-        return Contender(choice.name, (generator.template(choice.make_kernel_render, site.node, []),))
+        feeders = (generator.pointwise(site.feeder),) if site.feeder and not choice.with_prologue else ()
+        kernel = generator.template(choice.make_kernel_render, site.node, [])
+        return Contender(choice.name, (kernel,), feeders=feeders)
 
 
 def stock(site: Site) -> Contender:
@@ -95,7 +106,8 @@ def stock(site: Site) -> Contender:
     with _Generator.session(site) as generator:
         kernels = tuple(map(generator.pointwise, readers))
         if not site.node.is_template():
-            return Contender(site.stock_name, kernels, vendor_call=site.buffer)
+            feeders = (generator.pointwise(site.feeder),) if site.feeder else ()
+            return Contender(site.stock_name, kernels, site.buffer, feeders)
         first = generator.template(site.buffer.make_kernel_render, site.node, own.get_nodes()[1:])
         return Contender(site.stock_name, (first, *kernels))
 

@@ -19,7 +19,7 @@ def agrees(site: Site, ours: Contender, stock: Contender, built: Mapping[str, An
     """The sums are exact on both sides, so the tolerance has only later roundings to allow for."""
     fill = exactly_summable(hint(site.problem.depth))
     written = {name for kernel in site.kernels for name in kernel.get_buffer_names()}
-    got, wanted = Buffers(fill, written), Buffers(fill, written)
+    got, wanted = (Buffers(fill, site.per_column, written) for _ in range(2))
     ours.bind(built, got)()
     stock.bind(built, wanted)()
     for name in (store.buffer for store in site.epilogue.stores):

@@ -48,6 +48,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             config,
             name=f"{NAME} {config.name.partition(' ')[2]}",
             problem=product,
+            takes_prologue="SPLITS" not in config.constants,
             masks=unfolded.masks(config.constants["BLOCK_N"]),
         )
         for config in found

@@ -95,6 +95,11 @@ class Problem(Product):
         """The fields that every other view of this problem has too."""
         return {"output": self.output, "tf32": self.tf32, "device": self.device}
 
+    @property
+    def computable(self) -> Matrix | None:
+        product = self.as_matmul() if all(axis.stride == 1 for axis in self.axes) else None
+        return product.a if product and self.dtype.itemsize == 2 else None
+
     def as_matmul(self) -> matmul.Problem | None:
         """If it has one tap, and the pixels that it reads are evenly spaced."""
         if self.taps > 1 or self.groups > 1 or any(axis.padding for axis in self.axes):

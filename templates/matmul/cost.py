@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 LANES = 128  # float32 instructions that an SM issues in a cycle
 L2_BYTES = 52  # per SM and cycle
-_MEMORY_BYTES = 16
+MEMORY_BYTES = 16
 _EPILOGUE_BYTES = 200
 LOAD_LATENCY = 750
 LAUNCH = 4000
@@ -121,7 +121,7 @@ def stock(problem: "Product", epilogue: Epilogue) -> float:
     )
     if epilogue.steps:
         per_element = max(
-            (itemsize + epilogue.bytes_per_element) / _MEMORY_BYTES, epilogue.instructions / LANES
+            (itemsize + epilogue.bytes_per_element) / MEMORY_BYTES, epilogue.instructions / LANES
         )
         cycles += LAUNCH + elements * per_element / sms
     return cycles
@@ -130,7 +130,7 @@ def stock(problem: "Product", epilogue: Epilogue) -> float:
 def traffic(problem: "Product", bytes_per_element: float) -> float:
     operands = sum(matrix.bytes for matrix in problem.inputs.values())
     return (operands + hint(sympy.prod(problem.output.size)) * bytes_per_element) / (
-        _MEMORY_BYTES * problem.device.sms
+        MEMORY_BYTES * problem.device.sms
     )
 
 

@@ -75,6 +75,10 @@ class Product(abc.ABC):
         """Whether the operands can be loaded 16 bytes at a time."""
         return False
 
+    @property
+    def computable(self) -> Matrix | None:
+        return None
+
     def stock_cycles(self, epilogue: Epilogue) -> float:
         return cost.stock(self, epilogue)
 

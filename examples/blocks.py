@@ -1,0 +1,35 @@
+"""Parts of models that none of the libraries has."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class _Residual(nn.Module):
+    def __init__(self, ins: int, outs: int, embedding: int) -> None:
+        super().__init__()
+        self.first = nn.Sequential(nn.GroupNorm(32, ins), nn.SiLU(), nn.Conv2d(ins, outs, 3, padding=1))
+        self.time = nn.Linear(embedding, outs)
+        self.second = nn.Sequential(nn.GroupNorm(32, outs), nn.SiLU(), nn.Conv2d(outs, outs, 3, padding=1))
+        self.skip = nn.Identity() if ins == outs else nn.Conv2d(ins, outs, 1)
+
+    def forward(self, x: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
+        y = self.first(x) + self.time(F.silu(time))[:, :, None, None]
+        return self.skip(x) + self.second(y)
+
+
+class UNetBlock(nn.Module):
+    """A level on the way down a diffusion U-Net: two residual blocks with a time embedding, and a stride."""
+
+    INPUT = (128, 64, 64)
+
+    def __init__(self, outs: int = 256, embedding: int = 512) -> None:
+        super().__init__()
+        self.time = nn.Parameter(torch.randn(1, embedding))
+        self.blocks = nn.ModuleList(_Residual(ins, outs, embedding) for ins in (self.INPUT[0], outs))
+        self.down = nn.Conv2d(outs, outs, 3, stride=2, padding=1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for block in self.blocks:
+            x = block(x, self.time.expand(len(x), -1))
+        return self.down(x)

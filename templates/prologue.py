@@ -1,0 +1,35 @@
+"""Pointwise code that computes a template's first operand, run on each block as it is loaded."""
+
+import dataclasses
+
+import sympy
+
+from inductor_ext._compat import hint
+
+from .device import Device
+from .epilogue import Epilogue
+from .matmul import cost
+from .matrix import Matrix
+from .placement import Part
+from .strategy import Config
+
+_LOADING = 6  # instructions for each element, to bring it through registers
+
+
+@dataclasses.dataclass(frozen=True)
+class Prologue:
+    operand: Matrix
+    """What the code would write. Its columns are the product's K."""
+    part: Part
+
+    @property
+    def work(self) -> Epilogue:
+        """What it reads and computes."""
+        return Epilogue.of(self.operand, [self.part], unneeded=[])
+
+    def saving(self, config: Config, output: Matrix, device: Device) -> float:
+        """Cycles, against a kernel of its own. Each column of tiles runs the code again."""
+        elements, work = hint(sympy.prod(self.operand.size)) / device.sms, self.work
+        repeats = -(-hint(output.size[2]) // config.constants["BLOCK_N"])
+        alone = cost.LAUNCH + elements * 2 * self.operand.dtype.itemsize / cost.MEMORY_BYTES
+        return alone - repeats * elements * (work.instructions + _LOADING) / cost.LANES
