@@ -152,8 +152,8 @@ class _Render(PartialRender):
         text, epilogue = super().finalize_remaining(), self.kernel.epilogue_code()
         columns, rest = hoisting.split(epilogue) if _COLUMN_WORK in text else ("", epilogue)
         code = {_COLUMN_WORK: columns, _EPILOGUE: rest}
-        markers = re.compile(rf"^( *)({'|'.join(code)})", re.MULTILINE)
-        return markers.sub(lambda match: textwrap.indent(code[match[2]], match[1]), text)
+        markers = re.compile(rf"^( *)({'|'.join(code)})\n?", re.MULTILINE)
+        return markers.sub(lambda at: textwrap.indent(code[at[2]] and f"{code[at[2]]}\n", at[1]), text)
 
 
 class TemplateKernel(TritonTemplateKernel):
@@ -207,6 +207,7 @@ class TemplateKernel(TritonTemplateKernel):
             "p": self.config.problem or self.problem,
             "epilogue": self.epilogue,
             "prologue": self._prologue,
+            "gluon": self.config.gluon,
             **self.config.constants,
             **self.config.options,
         }

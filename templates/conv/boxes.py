@@ -104,7 +104,8 @@ class _Boxed(Product):
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
-    pingpong.require_warp_groups(problem)
+    if reason := pingpong.why_no_warp_groups(problem):
+        raise Refusal(reason)
     if problem.groups > 1 or not problem.channels_last or problem.channels == 1:
         raise Refusal("needs one group, with its channels last")
     if problem.as_matmul():

@@ -11,7 +11,8 @@ from .problem import Problem
 NAME = "direct"
 
 _UNROLLED = 16  # taps
-_ACROSS_CHANNELS = ((32, 64), (64, 32), (16, 32), (128, 8))
+_TAPS_PER_CYCLE = 12  # on one SM. Each is a load.
+_ACROSS_CHANNELS = ((32, 64), (64, 32), (128, 16))
 _ALONG_PIXELS = ((1024, 1), (512, 1), (256, 2), (128, 4), (64, 16), (32, 16))
 
 
@@ -23,11 +24,8 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     for rows, cols in _ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS:
         tile = Tile(rows, cols, 1)
         programs = batches * ((pixels + rows - 1) // rows) * ((channels + cols - 1) // cols)
-        # Each tap of each element is a load, of up to 8 values if the channels are last.
-        loads = problem.taps * (rows * cols / (100 if problem.channels_last else 24) + cols / 2)
-        busy = -(-hint(programs) // problem.device.sms) * (
-            loads + rows * cols * epilogue.instructions / cost.LANES
-        )
+        per_element = problem.taps / _TAPS_PER_CYCLE + epilogue.instructions / cost.LANES
+        busy = -(-hint(programs) // problem.device.sms) * rows * cols * per_element
         found.append(
             Config(
                 name=f"{NAME} {rows}x{cols}",

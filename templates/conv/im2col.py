@@ -23,6 +23,8 @@ class Im2col(Product):
     conv: Problem
     bundle: int
     """Narrow groups that are taken as one, with zeros for the weights between them."""
+    grain: int = 1
+    """A folded run is filled up to a multiple of this."""
 
     @staticmethod
     def of(conv: Problem, bundle: int = 1) -> "Im2col":
@@ -70,7 +72,8 @@ class Im2col(Product):
 
     @property
     def run(self) -> int:
-        return -(-(self.lead + self.used) // self.vector) * self.vector
+        unit = max(self.vector, self.grain if self.folded else 1)
+        return -(-(self.lead + self.used) // unit) * unit
 
     @property
     def k(self) -> sympy.Expr:

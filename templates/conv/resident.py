@@ -1,8 +1,10 @@
 """Programs that keep their filters on the SM, and stream pixels past them.
 
-For a short K: stems, narrow groups, and one tap over few channels.
+For a short K: stems, narrow groups, and one tap over few channels. In the Gluon form the pixels go from L1
+straight to the registers that the MMA reads, and windows that overlap share their cache lines.
 """
 
+import dataclasses
 import math
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
@@ -10,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import CeilDiv, Min
 
 from ..epilogue import Epilogue
-from ..matmul import cost
+from ..matmul import cost, pingpong
 from ..matmul.cost import Tile
 from ..strategy import Config, Refusal
 from .im2col import Im2col
@@ -20,20 +22,22 @@ NAME = "resident"
 
 _MOST_STEPS = 12  # they are unrolled
 _MOST_BYTES = 1200  # of one filter
+_MOST_HELD = 48 << 10  # bytes of pixels in a program's registers
 
-# (rows, columns at most, warps, stages, programs per SM at most)
+# (rows, columns at most, stages or 0 for the Gluon form, programs per SM at most)
 _TILES = (
-    (64, 64, 4, 1, 4),
-    (64, 64, 4, 3, 4),
-    (128, 64, 4, 1, 3),
-    (128, 64, 4, 2, 3),
-    (128, 64, 8, 3, 2),
-    (128, 32, 4, 1, 4),
-    (128, 32, 4, 3, 4),
-    (256, 32, 4, 2, 3),
-    (128, 16, 4, 1, 4),
-    (128, 16, 4, 2, 4),
-    (128, 128, 8, 3, 1),
+    (64, 64, 1, 4),
+    (64, 64, 3, 4),
+    (128, 32, 1, 4),
+    (128, 32, 3, 4),
+    (128, 16, 2, 4),
+    (64, 64, 0, 3),
+    (64, 64, 0, 4),
+    (64, 32, 0, 3),
+    (64, 32, 0, 4),
+    (64, 16, 0, 6),
+    (128, 32, 0, 3),
+    (128, 16, 0, 4),
 )
 
 
@@ -42,38 +46,47 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if problem.depthwise:
         raise Refusal("a depthwise convolution would leave its tiles almost empty")
     device, found = problem.device, []
-    for rows, widest, warps, stages, most in _TILES:
+    for rows, widest, stages, most in _TILES:
         product = Im2col.of(problem, 1 if _updates_in_place(epilogue) else _bundle(problem, widest))
+        if gluon := stages == 0:
+            product = dataclasses.replace(product, grain=4 * max(2, product.vector))
         tile = Tile(rows, widest, _depth(product)).cut_to(product)
         steps = tile.steps(product)
         depth_bytes = steps * tile.k * problem.dtype.itemsize
         if steps > _MOST_STEPS or depth_bytes > _MOST_BYTES:
             continue
-        buffers = max(stages, 1) * tile.m * (depth_bytes + tile.n * epilogue.bytes_per_element)
+        if gluon and (
+            tile.m < 64 or tile.m * depth_bytes > _MOST_HELD or pingpong.why_no_warp_groups(problem)
+        ):
+            continue
+        buffers = tile.m * (stages * depth_bytes + max(stages, 1) * tile.n * epilogue.bytes_per_element)
         resident = min(most, device.programs_per_sm(tile.n * depth_bytes + math.ceil(buffers)))
         if not resident:
             continue
         across = product.groups * math.ceil(product.n / tile.n)
         down = product.size[0] * CeilDiv(product.m, tile.m)
+        form = {"WIDE": max(2, min(product.vector, tile.k // 4))} if gluon else {"STAGES": stages}
         found.append(
             Config(
-                name=f"{NAME} {tile} {warps} warps {stages} stages",
+                name=f"{NAME} {tile} " + (f"in registers {resident}" if gluon else f"{stages} stages"),
                 template="conv/resident.py.jinja",
-                constants=tile.constants | {"ACROSS": across, "STEPS": steps, "STAGES": stages},
-                warps=warps,
+                constants=tile.constants | {"ACROSS": across, "STEPS": steps} | form,
+                warps=4,
                 stages=1,
                 programs=across * Min(down, max(1, resident * device.sms // across)),
-                cycles=cost.estimate(
+                cycles=_correction(product, stages, resident)
+                * cost.estimate(
                     product,
                     epilogue,
                     tile,
                     rate=0.5 * cost.peak_rate(problem),
-                    stages=1 + stages * steps,
+                    stages=1 + max(stages, 1) * steps,
                     resident=resident,
                     load_rate=cost.L2_BYTES * (1 + tile.n / tile.m),
                     overlapped=stages > 1,
                     setup=2000,
                 ),
+                gluon=gluon,
                 problem=product,
                 masks=product.masks(tile.n),
             )
@@ -81,6 +94,14 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not found:
         raise Refusal("its filters are too long to stay on an SM")
     return found
+
+
+def _correction(product: Im2col, stages: int, resident: int) -> float:
+    """Measured time over estimated time. Only wide loads gain from being copied ahead."""
+    if stages == 0:
+        return 0.9
+    form = (0.85 if product.aligned else 1.6) if stages > 1 else 1.2
+    return form * (1.7 if resident == 1 else 1)
 
 
 def _updates_in_place(epilogue: Epilogue) -> bool:

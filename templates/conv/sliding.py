@@ -7,7 +7,6 @@ to every output row that it belongs to.
 import itertools
 import math
 
-import torch
 from torch.utils._sympy.functions import CeilDiv
 
 from inductor_ext._compat import hint
@@ -22,8 +21,6 @@ NAME = "sliding"
 _WARPS = 4
 _THREADS = 32 * _WARPS
 _MOST_REGISTERS = 232
-_VECTORS = (1, 2, 4)  # channels for one thread
-_STRIPS = (2, 4, 7)  # output columns for one thread
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
@@ -31,17 +28,19 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         raise Refusal("needs two dimensions, channels last, and one channel in and out of each group")
     if problem.axes[0].dilation > 1:
         raise Refusal("its rows are dilated")
-    found = []
-    for vector, strip in itertools.product(_VECTORS, _STRIPS):
-        if (
-            vector * strip >= 4
-            and problem.groups % vector == 0
+    # A thread takes `vector` channels of `strip` output columns.
+    width = hint(problem.axes[1].outputs)
+    longest = min((7, 8), key=lambda strip: -width % strip)
+    for strips in ((longest, 4), (2,), (1,)):
+        shapes = [
+            (vector, strip)
+            for vector, strip in itertools.product((2, 1), strips)
+            if problem.groups % vector == 0
             and _registers(problem, epilogue, vector, strip) <= _MOST_REGISTERS
-        ):
-            found += _configs(problem, epilogue, vector, strip)
-    if not found:
-        raise Refusal("its window does not fit in registers")
-    return found
+        ]
+        if shapes:
+            return [config for shape in shapes for config in _configs(problem, epilogue, *shape)]
+    raise Refusal("its window does not fit in registers")
 
 
 def _span(problem: Problem, strip: int) -> int:
@@ -78,17 +77,18 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
         steps = band + warm_up * (1 if bands > 1 else 0.3)
         waves = math.ceil(per_sm / resident)
         busy = max(per_sm * (steps * step + 300), waves * (steps + 2) * cost.LOAD_LATENCY)
-        return cost.LAUNCH + cost.smooth_max(busy, cost.traffic(problem, epilogue.bytes_per_element))
+        # It takes many programs, and wide loads, to keep memory busy.
+        memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+        return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory)
 
-    bands = sorted({math.ceil(rows / count) for count in range(1, rows + 1)}, key=cycles)[:2]
+    bands = sorted({math.ceil(rows / count) for count in range(1, rows + 1)}, key=cycles)[:3]
     return [
         Config(
-            name=f"{NAME} {band}x{strip}x{vector}" + " staged" * staged,
+            name=f"{NAME} {band}x{strip}x{vector}",
             template="conv/sliding.py.jinja",
             constants={
                 "BLOCK_M": height,
                 "BLOCK_N": width,
-                "VECTOR": vector,
                 "STRIP": strip,
                 "BAND": band,
                 "SPAN": _span(problem, strip),
@@ -98,10 +98,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
             stages=1,
             programs=tiles * CeilDiv(down.outputs, band),
             cycles=cycles(band),
-            options={"staged": staged, "paired": staged and vector > 1 and problem.dtype == torch.bfloat16},
-            gluon=staged,
             masks={"rows": "row_exists"},
         )
         for band in bands
-        for staged in ([False] if device.interpreted else [False, True])
     ]

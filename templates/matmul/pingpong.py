@@ -1,4 +1,4 @@
-"""One warp loads, and groups of warps take turns on the tensor cores. Written in Gluon.
+"""A warp loads each operand, and groups of warps take turns on the tensor cores. Written in Gluon.
 
 A short epilogue is unrolled over the accumulator. A long one would then outgrow the instruction cache, so
 the tile is parked in shared memory and the epilogue loops over it. With a very short epilogue two groups
@@ -43,7 +43,8 @@ _TILES = (
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
-    require_warp_groups(problem)
+    if reason := why_no_warp_groups(problem):
+        raise Refusal(reason)
     problem.require_tma()
     stored = epilogue.tma_stores.values()
     # With nothing to read or write by pointer, the result leaves by TMA.
@@ -55,13 +56,12 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     return configs_for(problem, epilogue, tiles, direct)
 
 
-def require_warp_groups(problem: Product) -> None:
+def why_no_warp_groups(problem: Product) -> str | None:
     if problem.device.interpreted:
-        raise Refusal("Triton's interpreter does not run Gluon")
+        return "Triton's interpreter does not run Gluon"
     if problem.device.capability != (9, 0):
-        raise Refusal("needs the warp-group MMAs of sm_90")
-    if problem.dtype.itemsize != 2:
-        raise Refusal("needs 16-bit operands")
+        return "needs the warp-group MMAs of sm_90"
+    return None if problem.dtype.itemsize == 2 else "needs 16-bit operands"
 
 
 def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:
@@ -100,6 +100,8 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                     "direct": direct,
                     "together": together,
                     "looped": looped,
+                    # Where registers allow, per-column operands are fetched under the main loop.
+                    "early_columns": not (direct or looped) and slabs * tile.n <= 256,
                     "stacked": tile.stacked,
                     "registers": _REGISTERS[groups],
                 },

@@ -65,12 +65,3 @@ def round_now(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
     )
     return tl.inline_asm_elementwise(PAIR, "=r,f,f", [x], dtype.value, is_pure=False, pack=2)
-
-
-@triton.jit
-def widen_pairs(x: tl.tensor) -> tl.tensor:
-    """bfloat16 to float32 in one instruction each, where a thread holds an even number of them."""
-    PAIR: tl.constexpr = (
-        "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
-    )
-    return tl.inline_asm_elementwise(PAIR, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
