@@ -23,7 +23,7 @@ def build_choices(arch, fn, *args):
 
     def keep_sources(site):
         choices, refusals = rank(site)
-        sources.update({choice.name: trial.ours(choice).kernels[0].source for choice in choices})
+        sources.update({choice.name: trial.ours(choice).kernels[-1].source for choice in choices})
         return choices, refusals
 
     with mock.patch.object(settlement, "rank", keep_sources):

@@ -5,12 +5,15 @@ import os
 import re
 import subprocess
 import sys
+import warnings
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
 from inductor_ext import config, testing
+from inductor_ext.select import race, verify
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -81,6 +84,27 @@ def matches_eager(fn, make_calls, only="", backward=False, strides=True, **optio
     return made
 
 
+def verify_every_config(fn, *args):
+    """Runs each against stock, with outputs that start as NaN. Needs a GPU. Returns their names."""
+    verdicts, agrees = {}, verify.agrees
+
+    def keep_verdict(site, ours, *rest):
+        verdicts[ours.name] = agrees(site, ours, *rest)  # and refuse, so that the next is tried
+
+    with (
+        mock.patch.object(verify, "agrees", keep_verdict),
+        forced() as made,
+        config.patch(effort="full"),
+        mock.patch.object(race, "may_time", lambda: False),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.compile(fn)(*args)
+    assert not [reason for reason in made[0].refusals.values() if "did not build" in reason]
+    assert [name for name, agreed in verdicts.items() if not agreed] == []
+    return list(verdicts)
+
+
 def assert_within_contract(fn, args, got):
     """Against float64, our error is at most twice eager's."""
     exact = fn(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
@@ -105,6 +129,14 @@ def launches(code):
         r"^ +(?:\w+ = )?(?:triton_(\w{3})_\w+\.run|extern_kernels\.(\w+)|torch\.ops\.aten\.(\w+)\.\w+)\("
     )
     return [kinds.get(kind) or extern or op for kind, extern, op in re.findall(pattern, code, re.M)]
+
+
+def kernel_text(only, fn, *args):
+    """Of the one template, without the name and the decorator, which differ between torch versions."""
+    with config.patch(mode="force", effort="full", _only=only), torch.no_grad():
+        code = testing.generated_code(fn, *args)
+    body = re.search(r"^def triton_tem\w+(.*?)'''", code, re.M | re.S)[1]
+    return "def kernel" + body.replace("gl.thread_barrier", "gl.barrier")
 
 
 def python(*arguments, **environment):

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import sympy
+
 from ..epilogue import Epilogue
 from ..matmul import tensor_core, tiled
 from ..matmul.cost import Tile
@@ -42,7 +44,8 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         found = tiled.configs(product, epilogue)
     else:
         found = tensor_core.configs(product, epilogue, _TILES)
-        found += tensor_core.configs(product, epilogue, _SPLIT_TILES, split=True)
+        if sympy.prod(product.size).is_number:  # or a larger call would split too, into a huge workspace
+            found += tensor_core.configs(product, epilogue, _SPLIT_TILES, split=True)
     return [
         dataclasses.replace(
             config,

@@ -71,7 +71,6 @@ def map_last(*tensors):
     ("strategy", "weight", "stride"),
     [
         ("gather", (24, 16, 3, 3), 2),
-        ("gather .* split", (8, 64, 3, 3), 1),
         ("resident", (16, 3, 3, 3), 2),
         ("resident", (16, 4, 1, 1), 1),
         ("sliding", (16, 1, 5, 5), 1),

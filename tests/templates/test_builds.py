@@ -4,6 +4,7 @@ import offline
 import pytest
 import torch
 import torch.nn.functional as F
+from convolutions import channels_last
 from support import f32, meta
 
 from inductor_ext import config
@@ -22,7 +23,27 @@ def split(x, w, bias):
     return [third * 2 for third in F.linear(x, w, bias).chunk(3, -1)]
 
 
-PROBLEMS = {
+def convolution(image, filters, stride=1):
+    def block(x, w, mean, variance):
+        y = F.conv2d(x, w, None, stride, filters[-1] // 2, 1, image[1] // filters[1])
+        return F.batch_norm(y, mean, variance).relu()
+
+    return (
+        block,
+        channels_last(meta(*image)),
+        channels_last(meta(*filters)),
+        *[meta(filters[0]) for _ in "mv"],
+    )
+
+
+CONVOLUTIONS = {
+    "3x3": convolution((64, 128, 56, 56), (128, 128, 3, 3), stride=2),
+    "small map": convolution((1, 512, 7, 7), (512, 512, 3, 3)),
+    "stem": convolution((64, 3, 224, 224), (64, 3, 7, 7), stride=2),
+    "groups": convolution((64, 128, 56, 56), (128, 4, 3, 3)),
+    "depthwise": convolution((64, 240, 28, 28), (240, 1, 5, 5)),
+}
+PROBLEMS = CONVOLUTIONS | {
     "split": (split, meta(8192, 768), meta(2304, 768), meta(2304)),
     "activation": (activation, meta(8192, 768), meta(3072, 768), meta(3072)),
     "residual": (residual, meta(4, 2000, 776), meta(4, 776, 1000), meta(1000), meta(4, 2000, 1000)),
@@ -37,7 +58,10 @@ SPILL_LIMIT = 128
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("problem", "effort"),
-    [("activation", "full"), *((problem, "none") for problem in ("split", "residual", "float32", "thin"))],
+    [
+        ("activation", "full"),
+        *((problem, "none") for problem in ("split", "residual", "float32", "thin", *CONVOLUTIONS)),
+    ],
 )
 def test_builds(problem, effort, arch):
     with config.patch(effort=effort):

@@ -3,7 +3,19 @@
 import pytest
 import torch
 from convolutions import Conv
-from support import DEVICE, INF, NAN, assert_same, assert_within_contract, bf16, f32, forced
+from support import (
+    DEVICE,
+    INF,
+    NAN,
+    assert_same,
+    assert_within_contract,
+    bf16,
+    f32,
+    forced,
+    verify_every_config,
+)
+from support import quarters as q
+from torch._inductor import config as inductor_config
 
 gpu = pytest.mark.gpu
 
@@ -54,7 +66,8 @@ CASES = [
     *cases("gather", DENSE | SHORT),
     *cases("gather", {"exact float32": Conv((2, 70, 6, 7), (36, 35, 4, 4), padding=1, dtype=f32)}),
     *cases("gather .* split", {"long": LONG}),
-    *cases("resident", SHORT),
+    *cases("resident .* stages", SHORT),
+    *cases("resident 64.* in registers", {name: SHORT[name] for name in SHORT if name != "plain 1x1"}, gpu),
     *cases("matmul persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
     *cases("matmul pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
     *cases("boxes", DENSE, gpu),
@@ -94,7 +107,9 @@ def test_error_against_float64_with_batch_norm(strategy, conv):
     assert_within_contract(block, args, got)
 
 
-@pytest.mark.parametrize("strategy", ["gather", "resident"])
+@pytest.mark.parametrize(
+    "strategy", ["gather", "resident .* stages", pytest.param("in registers", marks=gpu)]
+)
 @pytest.mark.parametrize("name", ["stem", "narrow groups"])
 def test_a_nan_reaches_only_the_outputs_that_read_it(strategy, name):
     conv = SHORT[name]
@@ -108,3 +123,43 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(strategy, name):
         got = torch.compile(conv)(x, weight)
     assert made[0].ours and wanted.isnan().any() and wanted.isinf().any()
     assert_same(got.cpu().contiguous(), wanted.to(conv.dtype).contiguous())
+
+
+# Large enough that a program which stays on its SM takes several tiles, and ragged in every direction.
+LARGE = {
+    "3x3": Conv((19, 128, 30, 26), (200, 128, 3, 3), stride=(2, 1), padding=1, dtype=bf16),
+    "small map": Conv((1, 256, 7, 7), (72, 256, 3, 3), padding=1),
+    "1x1": Conv((33, 72, 45, 45), (136, 72, 1, 1), dtype=bf16),
+    "stem": Conv((9, 3, 198, 202), (40, 3, 7, 7), stride=2, padding=3),
+    "groups": Conv((9, 96, 45, 47), (96, 8, 3, 3), padding=1, dtype=bf16),
+    "depthwise": Conv((9, 72, 45, 47), (72, 1, 5, 5), padding=2, dtype=bf16),
+    "plain depthwise": Conv((9, 72, 1001), (72, 1, 4), padding=3, last=False),
+    "TF32": Conv((2, 35, 29, 38), (70, 35, 3, 3), padding=1, dtype=f32),
+}
+
+
+@gpu
+@pytest.mark.parametrize("name", LARGE)
+def test_every_config_agrees_with_cudnn(name):
+    conv = LARGE[name]
+
+    def block(x, weight, scale, residual):
+        return (conv(x, weight) * scale + residual).relu()
+
+    x, weight = conv.operands()
+    scale = q(conv.weight[0], *[1] * (len(conv.x) - 2), dtype=conv.dtype)
+    with inductor_config.patch(layout_optimization=False):
+        assert len(verify_every_config(block, x, weight, scale, conv(x, weight))) >= 6
+
+
+@gpu
+def test_a_split_sum_gives_the_same_bits_every_time_whatever_the_workspace_held():
+    x, weight = LONG.operands(lambda *shape, dtype: torch.randn(shape, device=DEVICE).to(dtype))
+    with forced("split") as made:
+        fn = torch.compile(LONG)
+        first = fn(x, weight)
+    assert made[0].ours
+    for filler in (0, 1, -1) * 20:
+        dirty = [torch.full((1 << 18,), filler, dtype=torch.int32, device=DEVICE) for _ in range(8)]
+        del dirty
+        assert torch.equal(fn(x, weight), first)

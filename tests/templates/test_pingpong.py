@@ -6,6 +6,7 @@ import re
 import offline
 import pytest
 import torch.nn.functional as F
+from convolutions import channels_last
 from rehearsal import Rehearsal
 from support import meta
 
@@ -35,3 +36,16 @@ def test_short_batches_share_tiles():
     taken = [a for i in range(PROGRAMS) for a, _ in Rehearsal(build["ttgir"], i, PROGRAMS).products]
     past_the_end = (6, 128, 0)
     assert sorted(taken) == [*itertools.product(range(7), (0, 64), [0]), past_the_end]
+
+
+def test_boxes_read_every_tap_of_every_pixel_once():
+    """With a stride of 2, rows have a phase of their own, and the phase of a column is in its channels."""
+    x, w = channels_last(meta(4, 64, 16, 8)), channels_last(meta(128, 64, 3, 3))
+    with config.patch(effort="full", _only="boxes 64x128x64"):
+        (build,) = offline.build_choices("sm_90", lambda x, w: F.conv2d(x, w, None, 2, 1), x, w).values()
+    taken = [pair for i in range(PROGRAMS) for pair in Rehearsal(build["ttgir"], i, PROGRAMS).products]
+    wanted = [
+        ((image, (r - 1) // 2, (r - 1) % 2, (s - 1) // 2, (s - 1) % 2 * 64), (3 * r + s, 0, 0))
+        for image, r, s in itertools.product((0, 2), range(3), range(3))
+    ]
+    assert sorted(taken) == sorted(wanted)

@@ -1,26 +1,18 @@
 """The text of one kernel for each strategy. After a deliberate change, run with EXPECTTEST_ACCEPT=1."""
 
-import re
-
-import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from support import bf16, f32, meta
-
-from inductor_ext import config, testing
+from support import bf16, f32, kernel_text, meta
 
 
 def kernel(only, m=1000, dtype=bf16):
-    """Of linear and hardshrink, without the name and the decorator, which differ between torch versions."""
+    """Of linear and hardshrink."""
 
     def fn(x, w, bias):
         return F.hardshrink(F.linear(x, w, bias))
 
     shapes = (m, 768), (3072, 768), (3072,)
-    with config.patch(mode="force", _only=only), torch.no_grad():
-        code = testing.generated_code(fn, *(meta(*shape, dtype=dtype) for shape in shapes))
-    body = re.search(r"^def triton_tem\w+(.*?)'''", code, re.M | re.S)[1]
-    return "def kernel" + body.replace("gl.thread_barrier", "gl.barrier")
+    return kernel_text(only, fn, *(meta(*shape, dtype=dtype) for shape in shapes))
 
 
 def test_simple():
@@ -206,21 +198,20 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     A = arg_A
     B = arg_B
 
-    a_blocks = tma.make_tensor_descriptor(arg_A, [1000, 768], [768, 1], [64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
-    b_blocks = tma.make_tensor_descriptor(arg_B, [3072, 768], [768, 1], [BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
     a_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES * BLOCK_M // 64, 64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
-    full = barriers(STAGES, 1)
+    full = barriers(STAGES, 2)
     empty = barriers(STAGES, 1)
     turn = barriers(GROUPS, 1)
     gl.warp_specialize(
         [
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
-            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring, full, empty)),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, full, empty, gl.constexpr(True))),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, b_ring, full, empty, gl.constexpr(False))),
         ],
-        [4, 1],
-        [240, 24],
+        [4, 1, 1],
+        [240, 24, 24],
     )
 
 
@@ -238,7 +229,7 @@ def before(stage, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring, full, empty):
+def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.constexpr):
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
@@ -248,17 +239,24 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, a_blocks, b_blocks, a_ring, b_ring
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 1000, 3072, 768
+    # A descriptor takes a microsecond to build, so each operand has a warp of its own.
+    if FIRST:
+        blocks = tma.make_tensor_descriptor(arg_A, [1000, 768], [768, 1], [64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
+    else:
+        blocks = tma.make_tensor_descriptor(arg_B, [3072, 768], [768, 1], [BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
     stage = 0
     phase = 1  # a new barrier counts as having completed this phase: every stage starts empty
     for tile in range(gl.program_id(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
         for k0 in range(0, K, BLOCK_K):
             mbarrier.wait(empty.index(stage), phase)
-            mbarrier.expect(full.index(stage), (BLOCK_M + BLOCK_N) * BLOCK_K * 2)
-            tma.async_copy_global_to_shared(b_blocks, [left, k0], full.index(stage), b_ring.index(stage))
-            for slab in gl.static_range(BLOCK_M // 64):
-                row = top + 64 * slab
-                tma.async_copy_global_to_shared(a_blocks, [row, k0], full.index(stage), a_ring.index(stage * (BLOCK_M // 64) + slab))
+            mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
+            if FIRST:
+                for slab in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * slab
+                    tma.async_copy_global_to_shared(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+            else:
+                tma.async_copy_global_to_shared(blocks, [left, k0], full.index(stage), ring.index(stage))
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 

@@ -1,16 +1,12 @@
 """Every strategy computes the product, whatever the operands' layout."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_within_contract, bf16, f16, f32, forced, matches_eager
+from support import DEVICE, assert_within_contract, bf16, f16, f32, forced, matches_eager, verify_every_config
 from support import quarters as q
-
-from inductor_ext import config
-from inductor_ext.select import verify
 
 STRATEGIES = [("simple", f16), ("tiled", f32), ("tensor_core", bf16), ("persistent", f16)]
 STRATEGIES += [
@@ -174,20 +170,11 @@ def test_tf32_is_as_accurate_as_cublas(strategy):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [bf16, f32])
 @pytest.mark.parametrize("residual", [False, True])
-def test_every_config_agrees_with_cublas(residual, dtype, monkeypatch):
-    """Enough tiles that every persistent program takes several. Outputs start as NaN."""
-    verdicts, agrees = {}, verify.agrees
-    monkeypatch.setattr(
-        verify, "agrees", lambda site, ours, *rest: verdicts.update({ours.name: agrees(site, ours, *rest)})
-    )
+def test_every_config_agrees_with_cublas(residual, dtype):
+    """Enough tiles that every persistent program takes several."""
 
     def fn(x, w, bias, other):
         return F.linear(x, w, bias).relu() + (other if residual else 1)
 
     args = [q(*shape, dtype=dtype) for shape in ((20001, 328), (1000, 328), (1000,), (20001, 1000))]
-    with forced() as made, config.patch(effort="full"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.compile(fn)(*args)
-    assert not [reason for reason in made[0].refusals.values() if "did not build" in reason]
-    assert len(verdicts) >= 7
-    assert [name for name, agreed in verdicts.items() if not agreed] == []
+    assert len(verify_every_config(fn, *args)) >= 7

@@ -1,0 +1,255 @@
+"""The text of each reader of a convolution. After a deliberate change, run with EXPECTTEST_ACCEPT=1."""
+
+import torch
+import torch.nn.functional as F
+from convolutions import Conv
+from expecttest import assert_expected_inline
+from support import bf16, kernel_text, meta
+
+
+def kernel(only, *shapes, **options):
+    conv = Conv(*shapes, **options, dtype=bf16)
+
+    def fn(x, w, scale):
+        return F.hardtanh(conv(x, w) * scale[:, None, None])
+
+    with torch._inductor.config.patch(layout_optimization=False):
+        return kernel_text(only, fn, *conv.operands(meta), meta(conv.weight[0]))
+
+
+def test_gather_with_a_split():
+    assert_expected_inline(
+        kernel("64x64x64 split 8", (1, 512, 7, 7), (512, 512, 3, 3), padding=1),
+        """\
+def kernel(arg_X, arg_W, in_ptr2, out_ptr1, ws_ptr):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 64
+    SPLITS: tl.constexpr = 8
+    SPAN: tl.constexpr = 576
+    INDEX: tl.constexpr = tl.int32
+    X = arg_X
+    W = arg_W
+
+    tile, share = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    counter = split_k.counter(ws_ptr, tile, SPLITS, BLOCK_M * BLOCK_N)
+    seen = tl.load(counter, volatile=True)
+    BATCHES, M, N, K = 1, 49, 512, 4608
+    batch, top, left = tiles.locate(tile.to(INDEX), M, 512, BLOCK_M, BLOCK_N)
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    origin = rows // (49) * (0)
+    at0 = rows // (7) % (7) * 1 - 1
+    origin += at0 * (3584)
+    at1 = rows % (7) * 1 - 1
+    origin += at1 * (512)
+    tmp1 = tl.load(in_ptr2 + (cols)).to(tl.float32)
+    tmp4 = tl.full([], -1.0, tl.float32)
+    tmp6 = tl.full([], 1.0, tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k0 in range(share * SPAN, tl.minimum(share * SPAN + SPAN, K), BLOCK_K):
+        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+        tap, j = tl.cast(k0 // 512, INDEX), ks[None, :] % 512
+        a = tl.load(arg_X + (origin + j * (1) + tap // (3) * (3584) + tap % (3) * (512)), (rows < M) & tiles.inside(at0 + tap // (3) * 1, 7) & tiles.inside(at1 + tap % (3) * 1, 7), other=0.0)
+        b = tl.load(arg_W + (cols * (4608) + ks[:, None]))
+        acc = tl.dot(a, b, acc)
+    if split_k.hand_in(ws_ptr, tile, share, acc, counter, seen, SPLITS):
+        total = split_k.total(ws_ptr, tile, SPLITS, BLOCK_M, BLOCK_N)
+        result = (total)
+        tmp0 = result.to(tl.bfloat16).to(tl.float32)
+        tmp2 = tmp0 * tmp1
+        tmp3 = tmp2.to(tl.float32)
+        tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
+        tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
+        tmp8 = tmp7.to(tl.float32)
+        tl.store(out_ptr1 + (cols + 512*rows), tmp8, (rows < 49))
+""",
+    )
+
+
+def test_resident_stem():
+    assert_expected_inline(
+        kernel("resident 64x64x32 1 stages", (8, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+        """\
+def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 32
+    ACROSS: tl.constexpr = 1
+    STEPS: tl.constexpr = 5
+    STAGES: tl.constexpr = 1
+    INDEX: tl.constexpr = tl.int32
+    X = arg_X
+    W = arg_W
+
+    BATCHES, M, N, K = 1, 100352, 64, 154
+    down = (M + BLOCK_M - 1) // BLOCK_M
+    left = (tl.program_id(0) % ACROSS * BLOCK_N).to(INDEX)
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    filters = ()
+    for step in tl.static_range(STEPS):
+        k0 = step * BLOCK_K
+        depths = tl.arange(0, BLOCK_K)
+        depths = (k0 + depths).to(INDEX)
+        b_tap, i = depths[:, None] // 22, depths[:, None] % 22
+        b = tl.load(arg_W + (cols * (147) + ((i - 1) % 3 * (1) + (i - 1) // 3 * (3) + b_tap * (21))), (depths[:, None] < K) & tiles.inside(i - 1, 21), other=0.0)
+        filters += (b,)
+    tmp1 = tl.load(in_ptr2 + (cols)).to(tl.float32)
+    tmp4 = tl.full([], -1.0, tl.float32)
+    tmp6 = tl.full([], 1.0, tl.float32)
+    for tile in tl.range(tl.program_id(0) // ACROSS, BATCHES * down, tl.num_programs(0) // ACROSS, num_stages=STAGES):
+        batch, top = tl.cast(tile // down, INDEX), tl.cast(tile % down, INDEX) * BLOCK_M
+        pixels = top + tl.arange(0, BLOCK_M)[:, None]
+        origin = pixels // (12544) * (150528)
+        at0 = pixels // (112) % (112) * 2 - 3
+        origin += at0 * (672)
+        start = pixels % (112) * 6 - 10
+        origin += start
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in tl.static_range(STEPS):
+            k0 = step * BLOCK_K
+            ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+            tap, j = ks[None, :] // 22, ks[None, :] % 22
+            a = tl.load(arg_X + (origin + j * (1) + tap * (672)), (ks[None, :] < K) & tiles.inside(at0 + tap * 1, 224) & tiles.inside(start + j, 672), other=0.0)
+            a = tl.where(tiles.inside(j - 1, 21), a, 0.0)  # a weight of 0 would not hide a NaN
+            b = filters[step]
+            acc = tl.dot(a, b, acc)
+        result = acc
+        rows = tl.cast(tile % down, INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        tmp0 = result.to(tl.bfloat16).to(tl.float32)
+        tmp2 = tmp0 * tmp1
+        tmp3 = tmp2.to(tl.float32)
+        tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
+        tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
+        tmp8 = tmp7.to(tl.float32)
+        tl.store(out_ptr1 + (cols + 64*rows), tmp8)
+""",
+    )
+
+
+def test_sliding():
+    assert_expected_inline(
+        kernel("sliding 7x7x2", (64, 384, 14, 14), (384, 1, 3, 3), padding=1),
+        """\
+def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
+    BLOCK_M: tl.constexpr = 4
+    BLOCK_N: tl.constexpr = 64
+    STRIP: tl.constexpr = 7
+    BAND: tl.constexpr = 7
+    SPAN: tl.constexpr = 9
+    OPEN: tl.constexpr = 3
+    INDEX: tl.constexpr = tl.int32
+    X = arg_X
+    W = arg_W
+
+    P, Q = tl.cast(14, INDEX), tl.cast(14, INDEX)
+    bands, strips = (P + BAND - 1) // BAND, (Q + STRIP - 1) // STRIP
+    program = tl.program_id(0).to(INDEX)
+    left, program = program % 6 * BLOCK_N, program // 6
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    first = program % bands * BAND
+    stop = tl.minimum(first + BAND, P) + OPEN - 1
+    strip = program // bands * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    image, q0 = strip // strips, strip % strips * STRIP
+    x0 = q0 * 1 - 1
+    live = (image < 64)
+    corner = arg_X + (image * (75264) + x0 * (384) + cols * (1))
+    # Steps that lie wholly in the padding add nothing.
+    begin = tl.maximum(first, 1)
+    end = stop
+    ahead = ()
+    for u in tl.static_range(1):
+        y = (begin) * 1 - 1 + u
+        wanted = live & tiles.inside(y, 14) & (begin < end)
+        line = corner + y * (5376)
+        for s in tl.static_range(SPAN):
+            ahead += (tl.load(line + s * tl.cast(384, INDEX), wanted & tiles.inside(x0 + s, 14), other=0.0),)
+
+    taps = ()
+    for t in tl.static_range(9):
+        taps += (tl.load(arg_W + (cols * (9) + t // 3 * (3) + t % 3 * (1))).to(tl.float32),)
+    zero = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    tmp1 = tl.load(in_ptr2 + (cols)).to(tl.float32)
+    tmp4 = tl.full([], -1.0, tl.float32)
+    tmp6 = tl.full([], 1.0, tl.float32)
+
+    # After each step, sums[age * STRIP + q] belongs to output row `step - age`. The oldest row is complete.
+    sums = (zero,) * (OPEN * STRIP)
+    window = ()
+    for s in tl.static_range(1 * SPAN):
+        window += (ahead[s].to(tl.float32),)
+    for step in range(begin, end):
+        ahead = ()
+        for u in tl.static_range(1):
+            y = (step + 1) * 1 - 1 + u
+            wanted = live & tiles.inside(y, 14) & (step + 1 < end)
+            line = corner + y * (5376)
+            for s in tl.static_range(SPAN):
+                ahead += (tl.load(line + s * tl.cast(384, INDEX), wanted & tiles.inside(x0 + s, 14), other=0.0),)
+        aged, sums = (zero,) * STRIP + sums[: (OPEN - 1) * STRIP], ()
+        for slot in tl.static_range(OPEN * STRIP):
+            total = aged[slot]
+            for u in tl.static_range(1):
+                if slot // STRIP * 1 + u < 3:
+                    for s in tl.static_range(3):
+                        value = window[u * SPAN + slot % STRIP * 1 + s * 1]
+                        total += value * taps[(slot // STRIP * 1 + u) * 3 + s]
+            sums += (total,)
+        for q in tl.static_range(STRIP):
+            rows = (image * P + step - (OPEN - 1)) * Q + q0 + q
+            row_exists = (step - (OPEN - 1) >= first) & (image < 64)
+            result = sums[(OPEN - 1) * STRIP + q]
+            tmp0 = result.to(tl.bfloat16).to(tl.float32)
+            tmp2 = tmp0 * tmp1
+            tmp3 = tmp2.to(tl.float32)
+            tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
+            tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
+            tmp8 = tmp7.to(tl.float32)
+            tl.store(out_ptr1 + (cols + 384*rows), tmp8, row_exists)
+        window = ()
+        for s in tl.static_range(1 * SPAN):
+            window += (ahead[s].to(tl.float32),)
+""",
+    )
+
+
+def test_direct():
+    assert_expected_inline(
+        kernel("direct 256x2", (8, 32, 20, 20), (32, 1, 5, 5), padding=2, last=False),
+        """\
+def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
+    BLOCK_M: tl.constexpr = 256
+    BLOCK_N: tl.constexpr = 2
+    BLOCK_K: tl.constexpr = 1
+    INDEX: tl.constexpr = tl.int32
+    X = arg_X
+    W = arg_W
+
+    M = tl.cast(400, INDEX)
+    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, 32, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    origin = batch * (12800)
+    at0 = rows // (20) % (20) * 1 - 2
+    origin += at0 * (20)
+    at1 = rows % (20) * 1 - 2
+    origin += at1 * (1)
+    origin += cols * (400)
+    result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(25):
+        tap = tl.cast(step, INDEX)
+        value = tl.load(arg_X + (origin + tap // (5) * (20) + tap % (5) * (1)), (rows < M) & tiles.inside(at0 + tap // (5) * 1, 20) & tiles.inside(at1 + tap % (5) * 1, 20), other=0.0)
+        weight = tl.load(arg_W + (cols * (25) + tap // (5) * (5) + tap % (5) * (1)))
+        result += value.to(tl.float32) * weight.to(tl.float32)
+    tmp1 = tl.load(in_ptr2 + (cols)).to(tl.float32)
+    tmp0 = result.to(tl.bfloat16).to(tl.float32)
+    tmp2 = tmp0 * tmp1
+    tmp3 = tmp2.to(tl.float32)
+    tmp4 = tl.full([], -1.0, tl.float32)
+    tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
+    tmp6 = tl.full([], 1.0, tl.float32)
+    tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
+    tmp8 = tmp7.to(tl.float32)
+    tl.store(out_ptr1 + (rows + 400*cols + 12800*batch), tmp8, (rows < 400))
+""",
+    )
