@@ -17,9 +17,10 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "digamma": torch.digamma,
 }
 _AFTER_CONV = ("bn", "scale", "add")
+_GROUPS = 32  # of a group norm
 _SHAPE = r"[1-9]\d*(?:x[1-9]\d*)*"
 _SPEC = re.compile(
-    rf"(?P<op>mm|linear|bmm|conv|plainconv|digamma|copy)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
+    rf"(?P<op>mm|linear|bmm|(?:plain)?(?:conv|groupnorm)|digamma|copy)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
     r"(?::(?P<dtype>bfloat16|float16|float32))?"
 )
 _RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1}
@@ -41,14 +42,25 @@ def workload(spec: str, device: str = "cuda") -> Workload:
     def normal(*shape: int, spread: float = 1) -> torch.Tensor:
         return (torch.randn(shape, device=device) * spread).to(getattr(torch, match["dtype"] or "bfloat16"))
 
-    if op.endswith("conv"):
-        return _conv(spec, shapes, steps, normal, channels_last=op == "conv")
-    if list(map(len, shapes)) != [_RANKS[op]]:
-        raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
+    def laid_out(*shape: int, spread: float = 1) -> torch.Tensor:
+        tensor = normal(*shape, spread=spread)
+        return tensor if op.startswith("plain") else tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
     def finish(y: torch.Tensor) -> torch.Tensor:
         return functools.reduce(lambda y, step: _ACTIVATIONS[step](y), steps, y)
 
+    if op.endswith("conv"):
+        return _conv(spec, shapes, steps, normal, laid_out)
+    if op.endswith("groupnorm"):
+        size = shapes[0]
+        if len(shapes) > 1 or len(size) < 3 or size[1] % _GROUPS:
+            raise ValueError(f"{spec!r} needs 3 or more sizes, and channels that fall into {_GROUPS} groups")
+        affine = normal(size[1]), normal(size[1])
+        return Workload(
+            spec, lambda x, *more: finish(F.group_norm(x, _GROUPS, *more)), (laid_out(*size),), affine
+        )
+    if list(map(len, shapes)) != [_RANKS[op]]:
+        raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
     if _RANKS[op] == 1:
         alone = torch.digamma if op == "digamma" else torch.neg  # a clone would compile to nothing
         return Workload(spec, lambda x: finish(alone(x)), (normal(*shapes[0], spread=4),))
@@ -63,7 +75,7 @@ def workload(spec: str, device: str = "cuda") -> Workload:
 
 
 def _conv(
-    spec: str, shapes: Sequence[list[int]], steps: Sequence[str], normal: _Normal, channels_last: bool
+    spec: str, shapes: Sequence[list[int]], steps: Sequence[str], normal: _Normal, laid_out: _Normal
 ) -> Workload:
     size, filters, (stride, *more) = [*shapes, [1], [1]][:3]
     if not 3 <= len(size) == len(filters) <= 5 or more or len(shapes) > 3:
@@ -74,10 +86,6 @@ def _conv(
     padding = [0 if side == stride else side // 2 for side in taps]
     sides = [(n + 2 * pad - side) // stride + 1 for n, pad, side in zip(size[2:], padding, taps, strict=True)]
     convolve = (F.conv1d, F.conv2d, F.conv3d)[len(taps) - 1]
-
-    def laid_out(*shape: int, spread: float = 1) -> torch.Tensor:
-        tensor = normal(*shape, spread=spread)
-        return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor
 
     def block(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         *residual, weight, mean, variance, scale, shift = others

@@ -23,6 +23,8 @@ def register() -> None:
         _put_lowering_first(op, lower)
     for op, keep in lowering.KEPT_WHOLE.items():
         _skip_decomposition(op, keep)
+    for op, decompose in lowering.DECOMPOSITIONS.items():
+        _put_decomposition_first(op, decompose)
     decomposition.fast_random_decomps.cache_clear()
     for pattern, applies, lower in lowering.REWRITES:
         register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
@@ -38,6 +40,16 @@ def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
     # Graph nodes look up the overload. Other lowerings, such as 1x1 convolution, look up the packet.
     if op._overloadname == "default" and op.overloadpacket in table:
         table[op.overloadpacket] = functools.partial(lower, table[op.overloadpacket])
+
+
+def _put_decomposition_first(op: Any, decompose: Callable[..., Any]) -> None:
+    stock = decomposition.decompositions[op]
+
+    def ours_or_stock(*args: Any, **kwargs: Any) -> Any:
+        result = decompose(*args, **kwargs)
+        return stock(*args, **kwargs) if result is NotImplemented else result
+
+    decomposition.decompositions[op] = ours_or_stock
 
 
 def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:

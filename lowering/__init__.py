@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import activation, conv, linspace, mm, shrink, special
+from . import activation, conv, group_norm, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
 
 #: Each is called with the lowering that it replaces, then the op's arguments.
@@ -15,6 +15,9 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **shrink.LOWERINGS,
     **special.LOWERINGS,
 }
+
+#: Each gives NotImplemented for arguments that it leaves to stock's decomposition.
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {**group_norm.DECOMPOSITIONS}
 
 #: Ops that stock decomposes, with the test of their arguments under which they must reach us whole.
 KEPT_WHOLE: dict[Any, Callable[..., bool]] = {**linspace.KEPT_WHOLE, **shrink.KEPT_WHOLE}

@@ -1,0 +1,70 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from convolutions import channels_last
+from support import DEVICE, assert_within_contract, bf16, compiled, f16, f32, forced, launches, meta
+
+from inductor_ext import config, testing
+from inductor_ext.lowering import group_norm
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 0)
+
+
+def normalised(x, *affine):
+    return F.group_norm(x, 4, *affine)
+
+
+def random(*shape, dtype=f16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize(
+    ("shape", "last", "affine"),
+    [((2, 12, 30, 20), True, 2), ((2, 8, 600), False, 1), ((1, 8, 3, 10, 30), False, 0)],
+)
+def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, last, affine):
+    x = random(*shape) + 100
+    x[(0, 0, *[0] * (len(shape) - 2))] = 3000
+    args = channels_last(x) if last else x, *(random(shape[1]) for _ in range(affine))
+    got = compiled(normalised, *args)
+    assert got.stride() == normalised(*args).stride()
+    assert_within_contract(normalised, args, got)
+
+
+@pytest.mark.usefixtures("any_size")
+def test_gradients():
+    def gradients(fn, *tensors):
+        tensors = [tensor.clone().requires_grad_() for tensor in tensors]
+        return torch.cat([g.flatten() for g in torch.autograd.grad(fn(*tensors).sin().sum(), tensors)])
+
+    args = random(2, 8, 16, 16), random(8), random(8)
+    with forced():
+        got = gradients(torch.compile(normalised), *args)
+    assert_within_contract(lambda *tensors: gradients(normalised, *tensors), args, got)
+
+
+def test_a_large_tensor_takes_four_kernels_and_is_never_widened():
+    def fn(x, other, weight, bias):
+        return F.silu(F.group_norm(x + other + bias[:, None, None], 32, weight, bias))
+
+    x = channels_last(meta(16, 256, 64, 64))
+    code = testing.generated_code(fn, x, x.clone(), meta(256), meta(256))
+    assert launches(code) == ["reduction", "reduction", "pointwise", "pointwise"]
+    assert not [line for line in code.splitlines() if "(1048576, " in line and "float32" in line]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 64, 32, 32), bf16), ((16, 256, 64, 64), f32), ((4096, 256, 2, 2), bf16)]
+)
+def test_other_tensors_get_stock_code(shape, dtype):
+    def code():
+        text = testing.generated_code(normalised, meta(*shape, dtype=dtype))
+        return [line for line in text.splitlines() if line.lstrip().startswith("tmp")]
+
+    with config.patch(mode="off"):
+        stock = code()
+    assert code() == stock
