@@ -45,9 +45,8 @@ SUITES = {
     "depthwise": """conv+scale+relu:64x32x112x112,32x1x3x3 conv+scale+relu:64x144x56x56,144x1x3x3
         conv+scale+relu:64x384x14x14,384x1x3x3 conv+scale+relu:64x96x56x56,96x1x7x7
         conv+scale+relu:64x384x14x14,384x1x7x7""",
-    "groupnorm": """groupnorm+silu:4x256x64x64 groupnorm+silu:64x256x64x64 groupnorm+silu:1x128x512x512
-        plaingroupnorm+silu:4x256x64x64 plaingroupnorm+silu:16x320x64x64 plaingroupnorm:64x1280x8x8
-        plaingroupnorm:16x512x3000""",
+    "groupnorm": """groupnorm+silu:16x256x64x64 groupnorm+silu:1x128x512x512 groupnorm:64x1280x16x16
+        plaingroupnorm+silu:16x320x64x64""",
     "convs": """conv:8x320x64x64,320x320x3x3 conv+bn+relu:1x512x7x7,512x512x3x3
         conv:64x3x224x224,768x3x16x16,16 conv:64x3x224x224,96x3x4x4,4
         conv+bn+relu:64x128x56x56,128x4x3x3 conv+bn+relu:32x336x14x14,336x24x3x3

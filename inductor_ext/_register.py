@@ -9,6 +9,7 @@ from torch._C import DispatchKey
 from torch._inductor import decomposition
 from torch._inductor import lowering as stock_lowering
 from torch._inductor.codegen import common
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import register_lowering_pattern
@@ -23,12 +24,11 @@ def register() -> None:
         _put_lowering_first(op, lower)
     for op, keep in lowering.KEPT_WHOLE.items():
         _skip_decomposition(op, keep)
-    for op, decompose in lowering.DECOMPOSITIONS.items():
-        _put_decomposition_first(op, decompose)
     decomposition.fast_random_decomps.cache_clear()
     for pattern, applies, lower in lowering.REWRITES:
         register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
     _select_after_stock_fusion()
+    _correct_the_peak_estimate()
     _stamp_cache_keys()
 
 
@@ -40,16 +40,6 @@ def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
     # Graph nodes look up the overload. Other lowerings, such as 1x1 convolution, look up the packet.
     if op._overloadname == "default" and op.overloadpacket in table:
         table[op.overloadpacket] = functools.partial(lower, table[op.overloadpacket])
-
-
-def _put_decomposition_first(op: Any, decompose: Callable[..., Any]) -> None:
-    stock = decomposition.decompositions[op]
-
-    def ours_or_stock(*args: Any, **kwargs: Any) -> Any:
-        result = decompose(*args, **kwargs)
-        return stock(*args, **kwargs) if result is NotImplemented else result
-
-    decomposition.decompositions[op] = ours_or_stock
 
 
 def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
@@ -84,6 +74,17 @@ def _select_after_stock_fusion() -> None:
         select.settle(scheduler)
 
     Scheduler.finalize_multi_template_buffers = finalize
+
+
+def _correct_the_peak_estimate() -> None:
+    stock = PythonWrapperCodegen.run_wrapper_ir_passes
+
+    @functools.wraps(stock)
+    def plan_memory(wrapper: PythonWrapperCodegen, *args: Any, **kwargs: Any) -> None:
+        select.correct_estimate(wrapper)
+        stock(wrapper, *args, **kwargs)
+
+    PythonWrapperCodegen.run_wrapper_ir_passes = plan_memory
 
 
 class _Stamp(CustomGraphModulePass):

@@ -10,17 +10,19 @@ from .rewrites import activation as decomposed_activation
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     **activation.LOWERINGS,
     **conv.LOWERINGS,
+    **group_norm.LOWERINGS,
     **linspace.LOWERINGS,
     **mm.LOWERINGS,
     **shrink.LOWERINGS,
     **special.LOWERINGS,
 }
 
-#: Each gives NotImplemented for arguments that it leaves to stock's decomposition.
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {**group_norm.DECOMPOSITIONS}
-
 #: Ops that stock decomposes, with the test of their arguments under which they must reach us whole.
-KEPT_WHOLE: dict[Any, Callable[..., bool]] = {**linspace.KEPT_WHOLE, **shrink.KEPT_WHOLE}
+KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
+    **group_norm.KEPT_WHOLE,
+    **linspace.KEPT_WHOLE,
+    **shrink.KEPT_WHOLE,
+}
 
 #: (pattern, test of a match, lowering of a match)
 REWRITES = [*decomposed_activation.REWRITES]

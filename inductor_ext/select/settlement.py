@@ -14,7 +14,7 @@ from inductor_ext import _cache, _compat, _target
 from inductor_ext.report import Decision, record
 from inductor_ext.templates.strategy import Refusal
 
-from . import ledger, race, trial
+from . import ledger, memory, race, trial
 from .planner import Planner
 from .race import Outcome, Race
 from .rank import Choice, rank
@@ -32,6 +32,12 @@ class _Case:
     choices: Sequence[Choice] = ()
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     outcome: Outcome | None = None
+
+    @property
+    def winner(self) -> Choice | None:
+        return next(
+            (choice for choice in self.choices if self.outcome and choice.name == self.outcome.winner), None
+        )
 
     @contextlib.contextmanager
     def falling_back(self) -> Iterator[None]:
@@ -56,8 +62,11 @@ def settle(scheduler: Scheduler) -> None:
     else:
         for case, site in undecided:
             case.outcome = race.by_estimate(site, case.choices[0])
-    decisions = [*book.decisions, *map(_carry_out, cases)]
-    if any(decision.ours for decision in decisions):
+    decisions = [*book.decisions, *map(_decision, cases)]
+    if winners := [case.winner for case in cases if case.winner]:
+        for winner in winners:
+            winner.site.install(winner, winner.with_prologue)
+        memory.note_change()
         scheduler.nodes = scheduler.topological_sort_schedule(scheduler.nodes)
     if decisions:
         key = record(decisions)
@@ -144,11 +153,10 @@ def _recall(key: str, choices: Sequence[Choice]) -> Outcome | None:
     return outcome if outcome.winner in (None, *(choice.name for choice in choices)) else None
 
 
-def _carry_out(case: _Case) -> Decision:
-    site, outcome = case.site, case.outcome
+def _decision(case: _Case) -> Decision:
+    site, outcome, winner = case.site, case.outcome, case.winner
     assert outcome is not None
-    winner = next((choice for choice in case.choices if choice.name == outcome.winner), None)
-    decision = Decision(
+    return Decision(
         op=case.entry.op,
         problem=case.entry.summary,
         winner=outcome.winner or (site.stock_name if site else "stock"),
@@ -158,6 +166,3 @@ def _carry_out(case: _Case) -> Decision:
         times=outcome.times,
         refusals={**(site.refusals if site else {}), **case.refusals, **outcome.refusals},
     )
-    if winner:
-        winner.site.install(winner, winner.with_prologue)
-    return decision

@@ -1,5 +1,7 @@
 """Convolutions through torch.compile: any arguments, dynamic sizes, prologues and bad input."""
 
+import itertools
+
 import hypothesis
 import pytest
 import torch
@@ -132,6 +134,22 @@ def test_a_residual_block_is_one_kernel_for_each_convolution():
     with config.patch(mode="force"):
         code = testing.generated_code(block, *tensors, meta(256), meta(256))
     assert launches(code) == ["template"] * 3
+
+
+def test_no_freed_buffer_is_held_across_the_peak():
+    """The first and the last small result have one size, and the widest layer lies between them."""
+
+    def fn(x, *weights):
+        for weight in weights:
+            x = F.conv2d(x, weight).relu()
+        return x
+
+    widths = 16, 24, 32, 512, 32, 24, 8
+    weights = [meta(outs, ins, 1, 1) for ins, outs in itertools.pairwise(widths)]
+    with config.patch(mode="force"):
+        code = testing.generated_code(fn, *map_last(meta(8, 16, 32, 32), *weights))
+    assert launches(code) == ["template"] * 6
+    assert code.count("= empty_strided_cuda((8, 24, 32, 32)") == 2
 
 
 def test_an_update_in_place_after_narrow_groups_happens_once():

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import channels_last
-from support import DEVICE, assert_within_contract, bf16, compiled, f16, f32, forced, launches, meta
+from support import DEVICE, assert_within_contract, bf16, compiled, f16, f32, launches, meta
 
 from inductor_ext import config, testing
 from inductor_ext.lowering import group_norm
@@ -24,29 +24,24 @@ def random(*shape, dtype=f16):
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize(
     ("shape", "last", "affine"),
-    [((2, 12, 30, 20), True, 2), ((2, 8, 600), False, 1), ((1, 8, 3, 10, 30), False, 0)],
+    [
+        ((2, 12, 30, 20), True, 2),
+        ((2, 8, 3, 300), True, 1),
+        ((1, 8, 7, 9), True, 0),
+        ((2, 8, 8, 8), False, 2),
+    ],
 )
 def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, last, affine):
     x = random(*shape) + 100
     x[(0, 0, *[0] * (len(shape) - 2))] = 3000
     args = channels_last(x) if last else x, *(random(shape[1]) for _ in range(affine))
-    got = compiled(normalised, *args)
+    with torch.no_grad():
+        got = compiled(normalised, *args)
     assert got.stride() == normalised(*args).stride()
     assert_within_contract(normalised, args, got)
 
 
-@pytest.mark.usefixtures("any_size")
-def test_gradients():
-    def gradients(fn, *tensors):
-        tensors = [tensor.clone().requires_grad_() for tensor in tensors]
-        return torch.cat([g.flatten() for g in torch.autograd.grad(fn(*tensors).sin().sum(), tensors)])
-
-    args = random(2, 8, 16, 16), random(8), random(8)
-    with forced():
-        got = gradients(torch.compile(normalised), *args)
-    assert_within_contract(lambda *tensors: gradients(normalised, *tensors), args, got)
-
-
+@torch.no_grad()
 def test_a_large_tensor_takes_four_kernels_and_is_never_widened():
     def fn(x, other, weight, bias):
         return F.silu(F.group_norm(x + other + bias[:, None, None], 32, weight, bias))
@@ -58,9 +53,16 @@ def test_a_large_tensor_takes_four_kernels_and_is_never_widened():
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((1, 64, 32, 32), bf16), ((16, 256, 64, 64), f32), ((4096, 256, 2, 2), bf16)]
+    ("shape", "dtype"),
+    [
+        ((1, 64, 32, 32), bf16),
+        ((16, 256, 64, 64), f32),
+        ((32768, 256, 2, 2), bf16),
+        ((16, 256, 64, 64), bf16),
+    ],
 )
-def test_other_tensors_get_stock_code(shape, dtype):
+@torch.no_grad()
+def test_small_wide_or_channels_first_tensors_get_stock_code(shape, dtype):
     def code():
         text = testing.generated_code(normalised, meta(*shape, dtype=dtype))
         return [line for line in text.splitlines() if line.lstrip().startswith("tmp")]
@@ -68,3 +70,12 @@ def test_other_tensors_get_stock_code(shape, dtype):
     with config.patch(mode="off"):
         stock = code()
     assert code() == stock
+
+
+@torch.no_grad()
+def test_a_convolution_that_inductor_turns_channels_last_counts_as_such():
+    def fn(x, w):
+        return F.conv2d(normalised(F.conv2d(x, w, padding=1)), w)
+
+    code = testing.generated_code(fn, meta(16, 256, 64, 64), meta(256, 256, 3, 3))
+    assert ", 65536, 256, stream" in code  # runs of 256 pixels

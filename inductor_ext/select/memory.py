@@ -1,0 +1,30 @@
+"""Keeps the peak memory of a graph with our kernels at or below stock's.
+
+Inductor holds a freed buffer for later reuse as long as that stays under its estimate of the peak. The
+estimate counts results that never leave a fused kernel, and counts an update in place twice. Our kernels
+allocate through Inductor where cuDNN does not, so there is more to hold, and the slack would be used up.
+"""
+
+import weakref
+from typing import Any
+
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, ReuseLine
+from torch._inductor.virtualized import V
+
+_changed: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def note_change() -> None:
+    _changed.add(V.graph)
+
+
+def correct_estimate(wrapper: PythonWrapperCodegen) -> None:
+    """Call it when all kernels are generated, and no reuse is planned yet."""
+    if V.graph not in _changed:
+        return
+    sizes = {name: buffer.mpi_buffer for name, buffer in V.graph.scheduler.name_to_buf.items()}
+    for name in sizes.keys() & set(V.graph.removed_buffers):
+        sizes[name].size_alloc = sizes[name].size_free = 0
+    for line in wrapper.lines:
+        if isinstance(line, ReuseLine) and {line.node.get_name(), line.reused_as.get_name()} <= sizes.keys():
+            sizes[line.node.get_name()].size_free = sizes[line.reused_as.get_name()].size_alloc = 0
