@@ -49,6 +49,8 @@ class _Image(Tensor):
 
     extents: tuple[int, ...]
     """Of a box, apart from the channels."""
+    order: tuple[int, ...]
+    """Where each of those dimensions stands among images, rows, their phases and columns."""
 
     batched = True
     column_major = False
@@ -156,10 +158,12 @@ def _describe(problem: Problem, sides: tuple[int, ...], phased: tuple[bool, ...]
             channels += (axis.stride - 1) * axis.step  # which saves a dimension
         else:
             raise Refusal(f"with a stride, the channels must be a multiple of {_DEPTH}")
-    size, stride, extents = zip(*dimensions, strict=True)
+    # TMA is slower through a box whose inner dimensions are 1 long. Moving them out moves no pixel.
+    order = tuple(sorted(range(len(dimensions)), key=lambda i: dimensions[i][2] > 1))
+    size, stride, extents = zip(*(dimensions[i] for i in order), strict=True)
     if len(size) >= _MOST_DIMENSIONS:
         raise Refusal(f"its strides would take a descriptor of more than {_MOST_DIMENSIONS} dimensions")
-    image = _Image(x.buffer, x.dtype, offset, (*size, channels), (*stride, sympy.S.One), extents)
+    image = _Image(x.buffer, x.dtype, offset, (*size, channels), (*stride, sympy.S.One), extents, order)
     if any(step == 0 and extent != 1 for extent, step in zip(size, stride, strict=True)):
         raise Refusal("TMA cannot read the input: it is broadcast")
     if reason := image.why_not_described(stride):

@@ -35,9 +35,7 @@ _TILES = (
     (64, 64, 0, 4),
     (64, 32, 0, 3),
     (64, 32, 0, 4),
-    (64, 16, 0, 6),
     (128, 32, 0, 3),
-    (128, 16, 0, 4),
 )
 
 
@@ -100,7 +98,7 @@ def _correction(product: Im2col, stages: int, resident: int) -> float:
     """Measured time over estimated time. Only wide loads gain from being copied ahead."""
     if stages == 0:
         return 0.9
-    form = (0.85 if product.aligned else 1.6) if stages > 1 else 1.2
+    form = (0.85 if product.vector * product.dtype.itemsize >= 8 else 1.6) if stages > 1 else 1.2
     return form * (1.7 if resident == 1 else 1)
 
 

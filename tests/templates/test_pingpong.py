@@ -45,7 +45,7 @@ def test_boxes_read_every_tap_of_every_pixel_once():
         (build,) = offline.build_choices("sm_90", lambda x, w: F.conv2d(x, w, None, 2, 1), x, w).values()
     taken = [pair for i in range(PROGRAMS) for pair in Rehearsal(build["ttgir"], i, PROGRAMS).products]
     wanted = [
-        ((image, (r - 1) // 2, (r - 1) % 2, (s - 1) // 2, (s - 1) % 2 * 64), (3 * r + s, 0, 0))
+        (((r - 1) % 2, image, (r - 1) // 2, (s - 1) // 2, (s - 1) % 2 * 64), (3 * r + s, 0, 0))
         for image, r, s in itertools.product((0, 2), range(3), range(3))
     ]
     assert sorted(taken) == sorted(wanted)
