@@ -178,7 +178,7 @@ class Trace(WrapperHandler):
         result = super()._default(name, args, kwargs)
         varies = any(map(_varies, tree_leaves(args)))
         self.ops_per_element += [name] * varies
-        return (_VARYING if varies else "steady") if isinstance(result, str) else result
+        return (_VARYING if varies else "uniform") if isinstance(result, str) else result
 
 
 def _varies(operand: Any) -> bool:
