@@ -1,4 +1,4 @@
-"""Import this package, and `torch.compile` races our fused matmul kernels against cuBLAS."""
+"""Import this package, and `torch.compile` races our fused kernels against cuBLAS and cuDNN."""
 
 from . import _version
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch._inductor import config as inductor_config
 from torch._inductor.codecache import write_atomic
+from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.compiler._cache import CacheArtifactManager
 
 from . import _target, config
 
@@ -38,11 +40,11 @@ def stamp() -> str:
     settings = [getattr(config, name) for name in config._SETTINGS]
     cudnn = torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision
     carve_out = torch._C._get_sm_carveout_experimental()
-    return digest(source_hash(), settings, _target.current.name, cudnn, carve_out)
+    return digest(source_hash(), settings, _target.current.name, _target.may_time(), cudnn, carve_out)
 
 
-def _path(kind: str, key: str) -> Path:
-    return Path(cache_dir(), "inductor_ext", kind, f"{key}.json")
+def _name(kind: str, key: str) -> str:
+    return f"inductor_ext/{kind}/{key}.json"
 
 
 def read(kind: str, key: str) -> Any:
@@ -50,15 +52,31 @@ def read(kind: str, key: str) -> Any:
     if inductor_config.force_disable_caches:
         return None
     try:
-        return json.loads(_path(kind, key).read_text())
-    except (OSError, ValueError):
+        entry = json.loads(Path(cache_dir(), _name(kind, key)).read_text())
+        if entry != _entry(key, entry["value"]):
+            return None
+    except (OSError, ValueError, LookupError, TypeError):
         return None
+    _offer(kind, key, entry)
+    return entry["value"]
 
 
 def write(kind: str, key: str, value: Any) -> None:
+    """A reader sees the old entry or the new one, whatever becomes of this process or of the disk."""
     if inductor_config.force_disable_caches:
         return
+    entry = _entry(key, value)
+    _offer(kind, key, entry)
     try:
-        write_atomic(str(_path(kind, key)), json.dumps(value), make_dirs=True)
+        write_atomic(str(Path(cache_dir(), _name(kind, key))), json.dumps(entry), make_dirs=True)
     except OSError as error:
-        log.info("could not store %s: %s", _path(kind, key), error)
+        log.info("could not store %s: %s", _name(kind, key), error)
+
+
+def _entry(key: str, value: Any) -> dict[str, Any]:
+    return {"value": value, "checksum": digest(key, json.dumps(value))}
+
+
+def _offer(kind: str, key: str, entry: dict[str, Any]) -> None:
+    """To `save_cache_artifacts`. Stock's kind of artifact is any JSON file, and loads without our import."""
+    CacheArtifactManager.record_artifact(AutotuneCacheArtifact.type(), _name(kind, key), entry)

@@ -12,10 +12,12 @@ from torch._inductor.codegen import common
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import post_grad
+from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.pattern_matcher import register_lowering_pattern
 from torch._inductor.scheduler import Scheduler
 
 from . import _cache, lowering, select
+from .lowering.fallback import guarded
 
 
 @functools.cache
@@ -29,6 +31,7 @@ def register() -> None:
         register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
     _select_after_stock_fusion()
     _correct_the_peak_estimate()
+    _cache_the_decisions()
     _stamp_cache_keys()
 
 
@@ -36,6 +39,7 @@ def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
     """`lower` gets the lowering that it replaces as its first argument."""
     table = stock_lowering.lowerings
     stock = table.get(op) or stock_lowering.fallback_handler(op, add_to_fallback_set=False)
+    lower = functools.partial(guarded, op.overloadpacket.__name__, lower)
     table[op] = functools.partial(lower, stock)
     # Graph nodes look up the overload. Other lowerings, such as 1x1 convolution, look up the packet.
     if op._overloadname == "default" and op.overloadpacket in table:
@@ -85,6 +89,26 @@ def _correct_the_peak_estimate() -> None:
         stock(wrapper, *args, **kwargs)
 
     PythonWrapperCodegen.run_wrapper_ir_passes = plan_memory
+
+
+def _cache_the_decisions() -> None:
+    create, load = CompiledFxGraph.__init__, CompiledFxGraph.after_deserialization
+
+    @functools.wraps(create)
+    def create_with_decisions(
+        self: CompiledFxGraph, call: Any, graph: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        create(self, call, graph, *args, **kwargs)
+        select.attach(self, graph)
+
+    @functools.wraps(load)
+    def load_with_decisions(self: CompiledFxGraph, *args: Any, **kwargs: Any) -> str:
+        path = load(self, *args, **kwargs)
+        select.republish(self)
+        return path
+
+    CompiledFxGraph.__init__ = create_with_decisions
+    CompiledFxGraph.after_deserialization = load_with_decisions
 
 
 class _Stamp(CustomGraphModulePass):

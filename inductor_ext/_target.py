@@ -41,3 +41,13 @@ def serves(device: torch.device) -> bool:
 def forced() -> bool:
     """Whether the vendor's kernel is out of the running. The interpreter exists to run ours."""
     return config.mode == "force" or current is Target.INTERPRETER
+
+
+def may_time() -> bool:
+    """A timed choice can differ from one compile to the next, and with it the last bits of the result."""
+    repeatable = (
+        inductor_config.deterministic
+        or torch.are_deterministic_algorithms_enabled()
+        or torch.backends.cudnn.deterministic
+    )
+    return current is Target.GPU and config.effort != "none" and not repeatable

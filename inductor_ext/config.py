@@ -5,6 +5,7 @@ import os as _os
 import sys as _sys
 import types as _types
 import typing as _t
+import warnings as _warnings
 
 __all__ = ["effort", "mode", "patch"]
 
@@ -21,6 +22,15 @@ def _from_environment(name: str, default: str) -> str:
     variable = f"INDUCTOR_EXT_{name.upper()}"
     return _checked(name, _os.environ.get(variable, "").strip().lower() or default, variable)
 
+
+def _warn_of_unknown_variables() -> None:
+    known = [f"INDUCTOR_EXT_{name.upper()}" for name in _VALID]
+    for variable in _os.environ:
+        if variable.upper().startswith("INDUCTOR_EXT_") and variable not in known:
+            _warnings.warn(f"{variable} is not a setting; there are {' and '.join(known)}", stacklevel=1)
+
+
+_warn_of_unknown_variables()
 
 #: "auto": ours where it is faster. "off": stock code. "force": ours wherever a template accepts the problem.
 mode: str = _from_environment("mode", "auto")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import sympy
 from torch._inductor.virtualized import V
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from .matrix import COLS, COORDINATES, ROWS, Matrix, simplify
 from .placement import Part, Step, Trace

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -13,6 +14,9 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
 from triton.experimental.gluon.language._semantic import GluonSemantic
 
+from inductor_ext import _compat
+
+_MOST_PER_SM = 4  # programs of a kernel with scratch, which are all persistent
 _allocate = torch._C._dynamo.guards._empty_strided_cuda
 
 
@@ -67,6 +71,14 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
         if isinstance(getattr(launcher.__globals__["runner"], "__self__", None), _KernelWithScratch):
             return None
         return super()._build_fast_launcher(launcher)
+
+    def save_gpu_kernel(self, stream: Any, launcher: Any) -> None:
+        """Tells the C++ wrapper how to launch the kernel."""
+        scratch = launcher.global_scratch
+        if scratch and not _compat.cpp_wrapper_scales_scratch():
+            scratch *= _MOST_PER_SM * self.device_props.multi_processor_count
+        with mock.patch.object(launcher, "global_scratch", scratch):
+            super().save_gpu_kernel(stream, launcher)
 
 
 def _source(fn: Any, *args: Any) -> ASTSource:

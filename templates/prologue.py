@@ -4,7 +4,7 @@ import dataclasses
 
 import sympy
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from .device import Device
 from .epilogue import Epilogue

@@ -44,6 +44,9 @@ class Problem(Protocol):
     def stock_cycles(self, epilogue: "Epilogue") -> float:
         """The cost model's estimate for the vendor's kernel followed by a pointwise kernel."""
 
+    def why_no_win(self, epilogue: "Epilogue") -> str | None:
+        """Why tuning would be time lost, if that is sure."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:

@@ -1,6 +1,7 @@
 """A tensor in one of the graph's buffers."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -11,8 +12,9 @@ from torch._inductor.codegen.common import TensorArg
 from torch._inductor.codegen.triton_utils import is_unaligned_buffer
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import CeilDiv
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from .strategy import Refusal
 
@@ -21,6 +23,14 @@ TMA_ALIGNMENT = 16  # bytes
 
 def is_multiple(size: sympy.Expr, factor: sympy.Expr) -> bool:
     return size == 0 or V.graph.sizevars.statically_known_multiple_of(size, factor)
+
+
+def ceil_div(size: sympy.Expr, step: int) -> sympy.Expr:
+    size = sympy.sympify(size)
+    return sympy.Integer(-(-int(size) // step)) if size.is_number else _symbolic_ceil_div(size, step)
+
+
+_symbolic_ceil_div = functools.lru_cache(4096)(CeilDiv)  # it takes a polynomial gcd
 
 
 def equal(left: sympy.Expr, right: sympy.Expr) -> bool:

@@ -10,7 +10,11 @@ if not torch.cuda.is_available():
 for variable in ("INDUCTOR_EXT_MODE", "INDUCTOR_EXT_EFFORT"):
     os.environ.pop(variable, None)
 
-pytest.register_assert_rewrite("support", "convolutions")
+pytest.register_assert_rewrite("support", "convolutions", "track")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--problems", type=int, default=24, help="how many random problems to run")
 
 
 def pytest_runtest_setup(item):
@@ -36,3 +40,12 @@ def fresh_compiler():
     # Padding would change the problem that a test sets, on some runs and not on others.
     with config.patch(fx_graph_cache=False, shape_padding=False):
         yield
+
+
+@pytest.fixture
+def track(monkeypatch, tmp_path):
+    from track import scripted
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with scripted(monkeypatch) as track:
+        yield track

@@ -10,7 +10,7 @@ from support import quarters as q
 from torch._inductor import config as inductor_config
 
 from inductor_ext import config
-from inductor_ext.select import settlement
+from inductor_ext.select import case
 from inductor_ext.select.rank import rank
 
 
@@ -62,6 +62,6 @@ class Conv:
             bias = bias.view(-1, *[1] * (len(self.x) - 2))
             return (self(x, weight).float() + bias + residual).relu().to(self.dtype)
 
-        with inductor_config.patch(layout_optimization=False), mock.patch.object(settlement, "rank", picked):
+        with inductor_config.patch(layout_optimization=False), mock.patch.object(case, "rank", picked):
             (decision,) = matches_eager(block, operands, only=only, dynamic=False)
         return decision

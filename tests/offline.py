@@ -17,16 +17,16 @@ from unittest import mock
 def build_choices(arch, fn, *args):
     """The figures of every kernel that would race for `fn`, by name."""
     from inductor_ext import testing
-    from inductor_ext.select import settlement, trial
+    from inductor_ext.select import case, trial
 
-    sources, rank = {}, settlement.rank
+    sources, rank = {}, case.rank
 
     def keep_sources(site):
         choices, refusals = rank(site)
         sources.update({choice.name: trial.ours(choice).kernels[-1].source for choice in choices})
         return choices, refusals
 
-    with mock.patch.object(settlement, "rank", keep_sources):
+    with mock.patch.object(case, "rank", keep_sources):
         testing.generated_code(fn, *args, arch=arch)
     return dict(zip(sources, build_all(arch, list(sources.values())), strict=True))
 

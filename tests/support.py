@@ -5,15 +5,15 @@ import os
 import re
 import subprocess
 import sys
-import warnings
+import types
 from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
-from inductor_ext import config, testing
-from inductor_ext.select import race, verify
+from inductor_ext import _target, config, testing
+from inductor_ext.select import race, repro, tuning, verify
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -86,19 +86,25 @@ def matches_eager(fn, make_calls, only="", backward=False, strides=True, **optio
 
 def verify_every_config(fn, *args):
     """Runs each against stock, with outputs that start as NaN. Needs a GPU. Returns their names."""
-    verdicts, agrees = {}, verify.agrees
+    verdicts, passes = {}, verify.Check.passes
 
-    def keep_verdict(site, ours, *rest):
-        verdicts[ours.name] = agrees(site, ours, *rest)  # and refuse, so that the next is tried
+    def keep_verdict(check, built):
+        verdicts[check.ours.name] = passes(check, built)  # and refuse, so that the next is tried
+
+    def start_all(rivals, choices):  # untimed, they would be built one by one
+        contest = race.Race(rivals, choices)
+        contest._timed = list(contest._choices)
+        sources, contest._timed = contest.sources, []
+        return types.SimpleNamespace(sources=sources, run=contest.run)
 
     with (
-        mock.patch.object(verify, "agrees", keep_verdict),
+        mock.patch.object(verify.Check, "passes", keep_verdict),
+        mock.patch.object(repro, "warn"),
+        mock.patch.object(tuning, "Race", start_all),
         forced() as made,
         config.patch(effort="full"),
-        mock.patch.object(race, "may_time", lambda: False),
-        warnings.catch_warnings(),
+        mock.patch.object(_target, "may_time", lambda: False),
     ):
-        warnings.simplefilter("ignore")
         torch.compile(fn)(*args)
     assert not [reason for reason in made[0].refusals.values() if "did not build" in reason]
     assert [name for name, agreed in verdicts.items() if not agreed] == []

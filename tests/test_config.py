@@ -43,3 +43,11 @@ def test_a_misspelt_name():
 def test_the_environment_sets_the_defaults():
     program = "from inductor_ext import config; print(config.mode, config.effort)"
     assert python("-c", program, INDUCTOR_EXT_MODE=" Force", INDUCTOR_EXT_EFFORT="none") == "force none\n"
+
+
+def test_a_misspelt_variable_lists_the_real_ones(monkeypatch):
+    monkeypatch.setenv("INDUCTOR_EXT_MOED", "off")
+    with pytest.warns(
+        UserWarning, match="MOED is not a setting; .* INDUCTOR_EXT_MODE and INDUCTOR_EXT_EFFORT"
+    ):
+        config._warn_of_unknown_variables()

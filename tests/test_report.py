@@ -1,3 +1,9 @@
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+
 import torch
 from expecttest import assert_expected_inline
 from support import decisions, f32, meta
@@ -5,19 +11,96 @@ from support import decisions, f32, meta
 from inductor_ext import config, testing
 from inductor_ext.report import Decision, Report
 
+WON = Decision(
+    "addmm",
+    "64x48x32 bfloat16",
+    "simple 8x8x16",
+    True,
+    "1.50x cuBLAS",
+    ("gelu",),
+    {"cuBLAS": 3, "simple 8x8x16": 2},
+    {"pingpong": "needs sm_90"},
+    "fc at net.py:3",
+    margin=1.5,
+    tuning_seconds=0.7,
+)
+LOST = Decision("mm", "8x8x8 float64", "stock", False, "no template takes torch.float64")
+REPORT = Report([WON, LOST, dataclasses.replace(WON, source="head at net.py:4")])
+
 
 def test_the_table_counts_equal_rows():
-    won = Decision(
-        "addmm", "64x48x32 bfloat16", "simple 8x8x16", True, "1.50x cuBLAS", ("gelu",), {"simple 8x8x16": 2}
-    )
-    lost = Decision("mm", "8x8x8 float64", "stock", False, "no template takes torch.float64")
     assert_expected_inline(
-        str(Report([won, lost, won])),
+        str(REPORT),
         """\
-count  op     problem            winner         fused  us   why
-2      addmm  64x48x32 bfloat16  simple 8x8x16  gelu   2.0  1.50x cuBLAS
-1      mm     8x8x8 float64      stock          -      -    no template takes torch.float64""",
+count  op     problem            winner         fused  us   margin  source          why
+2      addmm  64x48x32 bfloat16  simple 8x8x16  gelu   2.0  1.50x   fc at net.py:3  1.50x cuBLAS
+1      mm     8x8x8 float64      stock          -      -    -       -               no template takes torch.float64
+2 of 3 ops run our kernels, saving 2.0 us a call. Tuning took 1.4 s.""",
     )
+
+
+def test_the_details_have_every_time_and_refusal():
+    assert_expected_inline(
+        REPORT.details(),
+        """\
+count  op     problem            winner         fused  us   margin  source          why
+2      addmm  64x48x32 bfloat16  simple 8x8x16  gelu   2.0  1.50x   fc at net.py:3  1.50x cuBLAS
+       also from head at net.py:4
+       2.0 us: simple 8x8x16
+       3.0 us: cuBLAS
+       no pingpong: needs sm_90
+1      mm     8x8x8 float64      stock          -      -    -       -               no template takes torch.float64
+2 of 3 ops run our kernels, saving 2.0 us a call. Tuning took 1.4 s.""",
+    )
+
+
+def test_json():
+    exported = json.loads(REPORT.to_json())
+    assert (exported["saved_us"], exported["tuning_seconds"]) == (2.0, 1.4)
+    assert exported["decisions"][0] == {**vars(WON), "fused": ["gelu"]}
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.ReLU(), torch.nn.Linear(6, 32))
+
+    def forward(self, x):
+        y = self.body(x).relu()
+        return y @ y.mT
+
+
+@torch.no_grad()
+def test_each_op_has_its_module_and_line():
+    with decisions() as made:
+        testing.generated_code(Net().half(), meta(2, 8, 8, 8, dtype=torch.half))
+    line = Net.forward.__code__.co_firstlineno
+    assert [decision.source for decision in made] == [
+        f"body.0 at test_report.py:{line + 1}",
+        f"body.2 at test_report.py:{line + 1}",
+        f"test_report.py:{line + 2}",
+    ]
+
+
+COMPILE = """
+import sys, torch
+from inductor_ext import testing
+testing.generated_code(lambda a: (a @ a).relu(), torch.empty(512, 512, device="meta").half(), arch="sm_80")
+"""
+
+
+def test_the_log_and_the_trace_carry_the_report(tmp_path):
+    environment = {**os.environ, "TORCH_LOGS": "+inductor_ext", "TORCH_TRACE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
+    trace = "".join(file.read_text() for file in tmp_path.iterdir())
+    for text in (done.stdout + done.stderr, trace):
+        assert "512x512x512 float16" in text
+        assert "needs the warp-group MMAs of sm_90" in text
+
+
+def test_nothing_is_printed_by_default(track, capfd):
+    track.run()
+    assert capfd.readouterr() == ("", "")
 
 
 def test_an_empty_report_says_so():
@@ -33,9 +116,9 @@ def test_a_bias_that_stock_takes_out_is_named_as_an_add():
 
 def test_a_library_call_is_not_named_as_fused():
     def fn(image, kernel, bias, x, w):
-        return torch.nn.functional.conv2d(image, kernel, bias)[0] + x @ w
+        return torch.nn.functional.conv_transpose2d(image, kernel, bias)[0] + x @ w
 
-    args = meta(1, 8, 64, 64), meta(1, 8, 1, 1), meta(1), meta(64, 72), meta(72, 64)
+    args = meta(1, 8, 64, 64), meta(8, 1, 1, 1), meta(1), meta(64, 72), meta(72, 64)
     with config.patch(mode="force"), decisions() as made:
         testing.generated_code(fn, *args)
-    assert made[0].fused == ("add",)
+    assert [decision.fused for decision in made] == [(), ("add",)]

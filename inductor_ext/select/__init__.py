@@ -6,6 +6,7 @@ A lowering lets stock lower its op, and `enter`s the result. When stock has fuse
 
 from .ledger import Entry, enter, leave_to_stock
 from .memory import correct_estimate
+from .record import attach, republish
 from .settlement import settle
 
-__all__ = ["Entry", "correct_estimate", "enter", "leave_to_stock", "settle"]
+__all__ = ["Entry", "attach", "correct_estimate", "enter", "leave_to_stock", "republish", "settle"]

@@ -11,6 +11,8 @@ from torch._inductor.virtualized import V
 from inductor_ext.report import Decision
 from inductor_ext.templates.strategy import Problem, Strategy
 
+from .names import current_source
+
 #: From a kernel's operands and output, once their strides are final. May raise `Refusal`.
 ProblemFactory = Callable[[Sequence[ir.IRNode], ir.Buffer], Problem]
 
@@ -23,6 +25,7 @@ class Entry:
     """The library that stock calls."""
     problem: ProblemFactory
     strategies: Sequence[Strategy]
+    source: str = dataclasses.field(default_factory=current_source)
 
 
 @dataclasses.dataclass
@@ -55,4 +58,5 @@ def enter(result: Any, entry: Entry) -> None:
 
 
 def leave_to_stock(op: str, summary: str, reason: str) -> None:
-    _current().decisions.append(Decision(op, summary, winner="stock", ours=False, reason=reason))
+    decision = Decision(op, summary, winner="stock", ours=False, reason=reason, source=current_source())
+    _current().decisions.append(decision)

@@ -84,7 +84,7 @@ class Planner:
         private = all(user.get_name() in inside for output in outputs for user in output.users)
         if not private or any(output.get_mutations() or output.get_aliases() for output in outputs):
             return site
-        if site.node.is_template() or operand.buffer == site.problem.weights.buffer:
+        if site.dynamic or site.node.is_template() or operand.buffer == site.problem.weights.buffer:
             return site
         with contextlib.suppress(Refusal):
             part = place(feeder.get_nodes(), operand)

@@ -1,26 +1,29 @@
 """Decides one site: our choices, with the epilogue inside, against stock's kernels."""
 
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
 
 from inductor_ext import _target, config
-from inductor_ext._compat import hint
+from inductor_ext._failure import describe
+from inductor_ext._sizes import hint
 
-from . import timer, trial, verify
+from . import repro, timer, trial
 from .buffers import Buffers, lifelike
+from .build import Built
+from .contender import Contender
 from .rank import Choice
 from .site import Site
+from .verify import Check
 
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
 _MODEL_MARGIN = 0.15  # as _NOISE, for an estimate
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
+_GAP = 1.3  # microseconds that a CUDA graph saves on a launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +35,6 @@ class Outcome:
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def may_time() -> bool:
-    """A timed choice can differ from one compile to the next, and with it the last bits of the result."""
-    repeatable = inductor_config.deterministic or torch.are_deterministic_algorithms_enabled()
-    return config.effort != "none" and not repeatable
-
-
 def by_estimate(site: Site, choice: Choice) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
@@ -47,42 +44,71 @@ def by_estimate(site: Site, choice: Choice) -> Outcome:
     return Outcome(None, "no clear gain by the cost model")
 
 
+def foregone(site: Site, best: Choice) -> Outcome | None:
+    """The outcome, if it takes no kernel to find it."""
+    if not _target.may_time():
+        outcome = by_estimate(site, best)
+        must_verify = outcome.winner and _target.current is _target.Target.GPU
+        return None if must_verify else outcome
+    if config.effort == "quick" and not _target.forced():
+        reason = site.problem.why_no_win(site.epilogue)
+        return Outcome(None, f"not tuned: {reason}") if reason else None
+    return None
+
+
 class Race:
-    def __init__(self, site: Site, choices: Sequence[Choice]) -> None:
-        self._site, self._choices = site, {choice.name: choice for choice in choices}
-        self._stock = trial.stock(site)
-        self._ours = {choice.name: trial.ours(choice) for choice in choices}
+    def __init__(self, rivals: trial.Rivals, choices: Sequence[Choice]) -> None:
+        self._rivals, self._site, self._stock = rivals, rivals.site, rivals.stock
+        self._choices = {choice.name: choice for choice in choices}
+        self._timed = list(filter(self._exists, self._choices)) if _target.may_time() else []
 
     @property
     def sources(self) -> list[str]:
+        """Of the kernels that are sure to run."""
+        names = self._timed or itertools.islice(filter(self._exists, self._choices), 1)
         return [
-            kernel.source
-            for contender in (self._stock, *self._ours.values())
-            for kernel in contender.all_kernels
+            source for contender in (self._stock, *map(self._ours, names)) for source in contender.sources
         ]
 
-    def run(self, built: Mapping[str, Any]) -> Outcome:
-        if failure := _failure(self._stock, built):
+    def _exists(self, name: str) -> bool:
+        return self._rivals.can_generate(self._choices[name])
+
+    def _ours(self, name: str) -> Contender:
+        return self._rivals.of(self._choices[name])
+
+    def run(self, built: Built) -> Outcome:
+        if failure := built.failure(self._stock.sources):
             raise failure
-        failures = {name: _failure(contender, built) for name, contender in self._ours.items()}
-        refusals = {name: f"did not build: {describe(error)}" for name, error in failures.items() if error}
-        names = [name for name in self._ours if name not in refusals]
-        timings = self._time(names, built) if names and may_time() else {}
+        errors: dict[str, Exception] = {}
+
+        def builds(name: str) -> bool:
+            if self._exists(name) and (error := built.failure(self._ours(name).sources)):
+                errors[name] = error
+            return self._exists(name) and name not in errors
+
+        timed = list(filter(builds, self._timed))
+        timings = self._time(timed, built) if timed else {}
         times = {name: round(self._gpu(timing), 2) for name, timing in timings.items()}
-        outcome = Outcome(None, "no candidate is left")
-        # Names are in the cost model's order, which decides among those too close to tell apart.
-        tie = min((times.get(name, 0) for name in names), default=0) * (1 + _TIE)
-        for name in sorted(names, key=lambda name: max(times.get(name, 0), tie)):
+        outcome, wrong = Outcome(None, "no candidate is left"), []
+        # Choices are in the cost model's order, which decides among those too close to tell apart.
+        tie = min((times[name] for name in timed), default=0) * (1 + _TIE)
+        for name in filter(builds, sorted(self._choices, key=lambda name: max(times.get(name, 0), tie))):
             verdict = self._judge(name, timings) if timings else by_estimate(self._site, self._choices[name])
             if verdict.winner is None:
                 outcome = outcome if outcome.times else dataclasses.replace(verdict, times=times)
-            elif verify.agrees(self._site, self._ours[name], self._stock, built):
+            elif (check := Check.of(self._site, self._ours(name), self._stock)).passes(built):
                 outcome = verdict
                 break
             else:
-                refusals[name] = f"its result differs from that of {self._stock.name}"
-                problem = f"{self._site.entry.op} {self._site.entry.summary}"
-                warnings.warn(f"inductor_ext dropped {name} for {problem}: {refusals[name]}", stacklevel=1)
+                wrong.append(check)
+        if wrong:
+            repro.warn(f"{self._site.entry.op} {self._site.entry.summary}", wrong)
+        if _target.forced() and len(errors) == len(self._choices):
+            raise next(iter(errors.values()))
+        refusals = {name: f"did not build: {describe(error)}" for name, error in errors.items()}
+        refusals |= {
+            check.ours.name: f"its result differs from that of {self._stock.name}" for check in wrong
+        }
         return dataclasses.replace(outcome, times=times, refusals=refusals)
 
     def _gpu(self, timing: timer.Timing) -> float:
@@ -96,6 +122,8 @@ class Race:
             return Outcome(name, f"forced, at {speed}")
         if share > 1 - _NOISE:
             return Outcome(None, f"our best ran at {speed}")
+        if self._gpu(ours) > (1 - _NOISE) * self._in_a_graph(self._gpu(stock), self._ours(name)):
+            return Outcome(None, f"our best ran at {speed}, which CUDA graphs would undo")
         if ours.warm > stock.warm or ours.cold > stock.cold:
             return Outcome(
                 None, "our best wins only with the weights in, or only with them out of, the L2 cache"
@@ -105,15 +133,23 @@ class Race:
             return Outcome(None, "our best takes longer to launch than stock takes")
         return Outcome(name, speed)
 
-    def _time(self, names: Sequence[str], built: Mapping[str, Any]) -> dict[str, timer.Timing]:
+    def _in_a_graph(self, stock_time: float, ours: Contender) -> float:
+        """Stock's time without the gaps between launches that ours does not have."""
+        extra = len(self._stock.sources) + (self._stock.vendor_call is not None) - len(ours.sources)
+        # cuDNN's larger kernels come after a memset.
+        hidden = min(_GAP, 0.05 * stock_time) if self._stock.name.startswith("cuDNN") else 0
+        return stock_time - min(extra * _GAP, 0.2 * stock_time) - hidden
+
+    def _time(self, names: Sequence[str], built: Built) -> dict[str, timer.Timing]:
         problem = self._site.problem
-        buffers = Buffers(lifelike(hint(problem.depth)), self._site.per_column)
-        contenders = [self._stock, *(self._ours[name] for name in names)]
+        contenders = [self._stock, *map(self._ours, names)]
+        buffers = Buffers(trial.blocks(*contenders), lifelike(hint(problem.depth)), self._site.per_column)
         self._stock.bind(built, buffers)  # makes the buffers, so that the copies share them
         copies, evict = [buffers], None
-        weights, l2 = buffers[problem.weights.buffer], problem.device.l2_bytes
+        held, l2 = trial.real_name(problem.weights.buffer), problem.device.l2_bytes
+        weights = buffers[held]
         if weights.nbytes <= l2 and sum(memory.nbytes for memory in buffers.values()) <= 2 * l2:
-            copies += [buffers.with_copy_of(problem.weights.buffer) for _ in range(timer.MOST_LAUNCHES)]
+            copies += [buffers.with_copy_of(held) for _ in range(timer.MOST_LAUNCHES)]
             evict = torch.zeros(l2 // 2, dtype=torch.float32, device=weights.device).max
         rivals = {
             contender.name: [contender.bind(built, copy) for copy in copies] for contender in contenders
@@ -124,14 +160,3 @@ class Race:
         # The clock may have drifted between the two, and the finalists show how far.
         before, after = (sum(self._gpu(heat[name]) for name in finalists) for heat in (timings, final))
         return {name: final.get(name, timing.scaled(after / before)) for name, timing in timings.items()}
-
-
-def _failure(contender: trial.Contender, built: Mapping[str, Any]) -> Exception | None:
-    kernels = (built[kernel.source] for kernel in contender.all_kernels)
-    return next((kernel for kernel in kernels if isinstance(kernel, Exception)), None)
-
-
-def describe(error: Exception) -> str:
-    """Compilers quote the source first, and say what is wrong with it last."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
-    return f"{type(error).__name__}: {lines[-1][:300] if lines else ''}"

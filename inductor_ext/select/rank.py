@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import ir
@@ -14,12 +15,13 @@ from inductor_ext.templates.strategy import Config, Refusal
 
 from .site import Site
 
-_SHORTLIST = {"none": 2, "quick": 6, "full": None}  # under "none" the second stands in if the first fails
 _MODEL_ERROR = 1.5  # a strategy's best is worth timing while its estimate is within this factor of the best
 
 
 class Choice(TritonTemplateCaller):
     """One config at one site, with the site's epilogue inside."""
+
+    kernel_class: Callable[..., TemplateKernel] = TemplateKernel
 
     def __init__(self, site: Site, strategy: str, config: Config, with_prologue: bool = False) -> None:
         # The direct base class would want a benchmark request for the kernel without its epilogue.
@@ -29,7 +31,9 @@ class Choice(TritonTemplateCaller):
 
     def make_kernel_render(self, output: ir.Buffer, hint_override: Any = None) -> tuple[TemplateKernel, Any]:
         site, prologue = self.site, self.site.prologue if self.with_prologue else None
-        kernel = TemplateKernel(site.problem, site.epilogue, self.config, self.input_nodes, output, prologue)
+        kernel = self.kernel_class(
+            site.problem, site.epilogue, self.config, self.input_nodes, output, prologue
+        )
         return kernel, kernel.render_config
 
     def __str__(self) -> str:
@@ -49,6 +53,11 @@ def _choices(site: Site, strategy: str, config: Config) -> list[Choice]:
     cycles = config.cycles - site.prologue.saving(config, site.problem.output, site.problem.device)
     fused = dataclasses.replace(config, name=f"{config.name} with prologue", cycles=max(cycles, 1))
     return [Choice(site, strategy, config), Choice(site, f"{strategy} with prologue", fused, True)]
+
+
+def _shortlist_length(site: Site) -> int | None:
+    """Where nothing is timed, the later ones stand in for one that fails. Dynamic sizes have several."""
+    return None if config.effort == "full" else 4 if site.dynamic else 6
 
 
 def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
@@ -75,5 +84,5 @@ def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
     for choice in choices:
         if choice.config.cycles <= _MODEL_ERROR * standard:
             leaders.setdefault(choice.strategy, choice)
-    shortlist = list(dict.fromkeys([*leaders.values(), *choices]))[: _SHORTLIST[config.effort]]
+    shortlist = list(dict.fromkeys([*leaders.values(), *choices]))[: _shortlist_length(site)]
     return [choice for choice in choices if choice in shortlist], refusals

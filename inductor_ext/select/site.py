@@ -1,12 +1,15 @@
 """One op in the schedule, with the pointwise kernels that could run inside it."""
 
 import dataclasses
+import functools
 
+import sympy
 from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode
 from torch._inductor.select_algorithm import TritonTemplateCaller
 from torch._inductor.virtualized import V
 
+from inductor_ext._sizes import plain
 from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.matrix import ROWS
 from inductor_ext.templates.prologue import Prologue
@@ -40,6 +43,15 @@ class Site:
     def operands(self) -> list[ir.IRNode]:
         # Stock passes a bias even when it is not read, and passes it first.
         return self.buffer.inputs[-len(self.problem.inputs) :]
+
+    @functools.cached_property
+    def work(self) -> sympy.Expr:
+        """The count of multiply-adds without its constant factor. So it is 1 unless a size is dynamic."""
+        return plain(sympy.prod(self.problem.output.size) * self.problem.depth).as_coeff_Mul()[1]
+
+    @property
+    def dynamic(self) -> bool:
+        return not self.work.is_number
 
     @property
     def stock_name(self) -> str:

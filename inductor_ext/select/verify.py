@@ -1,34 +1,60 @@
 """Checks a kernel of ours against stock's before it is kept."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch._inductor.virtualized import V
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
-from .buffers import Buffers, exactly_summable
+from . import trial
+from .buffers import Block, Buffers, View, exactly_summable
+from .contender import Contender
 from .site import Site
-from .trial import Contender
 
 _CHUNK = 1 << 25  # elements compared at once, which bounds the memory for it
 
 
-def agrees(site: Site, ours: Contender, stock: Contender, built: Mapping[str, Any]) -> bool:
+@dataclasses.dataclass(frozen=True)
+class Check:
     """The sums are exact on both sides, so the tolerance has only later roundings to allow for."""
-    fill = exactly_summable(hint(site.problem.depth))
-    written = {name for kernel in site.kernels for name in kernel.get_buffer_names()}
-    got, wanted = (Buffers(fill, site.per_column, written) for _ in range(2))
-    ours.bind(built, got)()
-    stock.bind(built, wanted)()
-    for name in (store.buffer for store in site.epilogue.stores):
-        buffer = V.graph.get_buffer(V.graph.scheduler.mutation_real_name.get(name, name))
-        if (home := stock.home(name)) != name:
-            wanted[name] = wanted[home]
-        if not _close(got.view(buffer), wanted.view(buffer), site.problem.output.dtype):
-            return False
-    return True
+
+    ours: Contender
+    stock: Contender
+    blocks: Mapping[str, Block]
+    depth: int
+    dtype: torch.dtype
+    """Of the product."""
+    positive: tuple[str, ...]
+    written: tuple[str, ...]
+    results: tuple[View, ...]
+
+    @staticmethod
+    def of(site: Site, ours: Contender, stock: Contender) -> "Check":
+        stored = (V.graph.get_buffer(trial.real_name(store.buffer)) for store in site.epilogue.stores)
+        return Check(
+            ours,
+            stock,
+            trial.blocks(ours, stock),
+            hint(site.problem.depth),
+            site.problem.output.dtype,
+            positive=tuple(sorted(site.per_column)),
+            written=tuple(name for kernel in site.kernels for name in kernel.get_buffer_names()),
+            results=tuple(map(trial.view, stored)),
+        )
+
+    def passes(self, built: Mapping[str, Any]) -> bool:
+        fill = exactly_summable(self.depth)
+        got, wanted = (Buffers(self.blocks, fill, self.positive, self.written) for _ in range(2))
+        self.ours.bind(built, got)()
+        self.stock.bind(built, wanted)()
+        for result in self.results:
+            at_home = dataclasses.replace(result, buffer=self.stock.home(result.buffer))
+            if not _close(got.view(result), wanted.view(at_home), self.dtype):
+                return False
+        return True
 
 
 def _close(got: torch.Tensor, wanted: torch.Tensor, product: torch.dtype) -> bool:

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 
 import sympy
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import CeilDiv
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from ..epilogue import Epilogue
 from ..matmul import pingpong
@@ -21,7 +20,7 @@ from ..matmul.cost import Tile
 from ..matmul.product import Product
 from ..matrix import Matrix
 from ..strategy import Config, Refusal
-from ..tensor import Tensor, is_multiple
+from ..tensor import Tensor, ceil_div, is_multiple
 from .problem import Axis, Problem
 
 NAME = "boxes"
@@ -90,7 +89,7 @@ class _Boxed(Product):
     @property
     def counts(self) -> list[sympy.Expr]:
         """Slabs in each direction."""
-        return [CeilDiv(limit, side) for limit, side in zip(self.limits, self.sides, strict=True)]
+        return [ceil_div(limit, side) for limit, side in zip(self.limits, self.sides, strict=True)]
 
     @property
     def run(self) -> int:
@@ -121,7 +120,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     return [
         dataclasses.replace(
             config,
-            name=f"{NAME} {config.name.partition(' ')[2]}",
+            name=f"{NAME} {config.name.partition(' ')[2]} by {'x'.join(map(str, sides))}",
             problem=boxed,
             masks={"rows": "row_exists"},
         )
@@ -147,7 +146,7 @@ def _describe(problem: Problem, sides: tuple[int, ...], phased: tuple[bool, ...]
     for i, (axis, side, has_phases) in enumerate(zip(problem.axes, sides[1:], phased, strict=True)):
         first = 0 if has_phases else _only_phase(axis)
         offset += first * axis.step
-        dimensions.append((CeilDiv(axis.size - first, axis.stride), axis.step * axis.stride, side))
+        dimensions.append((ceil_div(axis.size - first, axis.stride), axis.step * axis.stride, side))
         if not has_phases:
             continue
         if not is_multiple(axis.size, axis.stride):

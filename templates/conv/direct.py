@@ -1,6 +1,6 @@
 """Depthwise, one tap at a time. Takes any rank, layout, dilation and channel multiplier."""
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from ..epilogue import Epilogue
 from ..matmul import cost

@@ -9,12 +9,13 @@ import math
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import CeilDiv, Min
+from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
 from ..matmul import cost, pingpong
 from ..matmul.cost import Tile
 from ..strategy import Config, Refusal
+from ..tensor import ceil_div
 from .im2col import Im2col
 from .problem import Problem
 
@@ -62,7 +63,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         if not resident:
             continue
         across = product.groups * math.ceil(product.n / tile.n)
-        down = product.size[0] * CeilDiv(product.m, tile.m)
+        down = product.size[0] * ceil_div(product.m, tile.m)
         form = {"WIDE": max(2, min(product.vector, tile.k // 4))} if gluon else {"STAGES": stages}
         found.append(
             Config(

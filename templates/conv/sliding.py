@@ -7,13 +7,12 @@ to every output row that it belongs to.
 import itertools
 import math
 
-from torch.utils._sympy.functions import CeilDiv
-
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from ..epilogue import Epilogue
 from ..matmul import cost
 from ..strategy import Config, Refusal
+from ..tensor import ceil_div
 from .problem import Problem
 
 NAME = "sliding"
@@ -64,7 +63,9 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
     device, (down, across), channels = problem.device, problem.axes, problem.groups
     width = min((w for w in (64, 32, 16) if w <= 32 * vector), key=lambda w: -(-channels // w) * (w + 4))
     height = _THREADS * vector // width
-    tiles = CeilDiv(problem.x.size[0] * CeilDiv(across.outputs, strip), height) * math.ceil(channels / width)
+    tiles = ceil_div(problem.x.size[0] * ceil_div(across.outputs, strip), height) * math.ceil(
+        channels / width
+    )
     resident = 65536 // (_THREADS * _registers(problem, epilogue, vector, strip))
     warm_up = _open_rows(problem) - 1
     loaded = min(down.stride, down.taps) * _span(problem, strip)
@@ -96,7 +97,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
             },
             warps=_WARPS,
             stages=1,
-            programs=tiles * CeilDiv(down.outputs, band),
+            programs=tiles * ceil_div(down.outputs, band),
             cycles=cycles(band),
             masks={"rows": "row_exists"},
         )

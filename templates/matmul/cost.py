@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import sympy
 from torch._inductor.runtime.runtime_utils import next_power_of_2
-from torch.utils._sympy.functions import CeilDiv
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from ..epilogue import Epilogue
+from ..tensor import ceil_div
 
 if TYPE_CHECKING:
     from .product import Product
@@ -57,9 +57,11 @@ class Tile:
     def count(self, problem: "Product") -> sympy.Expr:
         batches, m, n, _ = problem.size
         down = (
-            CeilDiv(batches * CeilDiv(m, 64), self.m // 64) if self.stacked else batches * CeilDiv(m, self.m)
+            ceil_div(batches * ceil_div(m, 64), self.m // 64)
+            if self.stacked
+            else batches * ceil_div(m, self.m)
         )
-        return down * problem.groups * CeilDiv(n, self.n)
+        return down * problem.groups * ceil_div(n, self.n)
 
     def steps(self, problem: "Product") -> int:
         """Blocks of K for one program."""
@@ -112,13 +114,17 @@ def estimate(
     return LAUNCH + setup + smooth_max(busy, traffic(problem, epilogue.bytes_per_element))
 
 
+def vendor(problem: "Product") -> float:
+    """The vendor's kernel at its best."""
+    products = hint(sympy.prod(problem.output.size) * problem.k)
+    arithmetic = products / (problem.device.sms * peak_rate(problem))
+    return LAUNCH + smooth_max(arithmetic, traffic(problem, problem.dtype.itemsize))
+
+
 def stock(problem: "Product", epilogue: Epilogue) -> float:
-    """The vendor's kernel at its best, then a pointwise kernel if there is an epilogue."""
+    """The vendor's kernel, then a pointwise kernel if there is an epilogue."""
     elements = hint(sympy.prod(problem.output.size))
-    sms, itemsize = problem.device.sms, problem.dtype.itemsize
-    cycles = LAUNCH + smooth_max(
-        elements * hint(problem.k) / (sms * peak_rate(problem)), traffic(problem, itemsize)
-    )
+    sms, itemsize, cycles = problem.device.sms, problem.dtype.itemsize, vendor(problem)
     if epilogue.steps:
         per_element = max(
             (itemsize + epilogue.bytes_per_element) / MEMORY_BYTES, epilogue.instructions / LANES

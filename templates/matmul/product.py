@@ -8,7 +8,7 @@ from typing import ClassVar
 import sympy
 import torch
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from ..device import Device
 from ..epilogue import Epilogue
@@ -81,6 +81,9 @@ class Product(abc.ABC):
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         return cost.stock(self, epilogue)
+
+    def why_no_win(self, epilogue: Epilogue) -> str | None:
+        return None
 
     def require_tensor_cores(self, since: tuple[int, int]) -> None:
         if self.device.capability < since:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from inductor_ext._compat import hint
+from inductor_ext._sizes import hint
 
 from ..epilogue import Epilogue
 from ..parts.split_k import MOST_SPLITS

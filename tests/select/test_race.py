@@ -1,54 +1,17 @@
-"""The race's decisions, on scripted times. Kernels really run, so verification is the real one."""
+"""The race's decisions, on scripted times."""
 
-import contextlib
-import types
+import io
+import sys
 
 import pytest
 import torch
-from support import DEVICE, assert_same, decisions, forced
-from support import quarters as q
+from support import decisions, f32, meta
 from torch._inductor import config as inductor_config
+from track import STOCK
 
-from inductor_ext import _target, config
-from inductor_ext.select import timer, trial
+from inductor_ext import _target, config, testing
+from inductor_ext.select import build, progress, race
 from inductor_ext.select.timer import Timing
-from inductor_ext.templates.kernel import TemplateKernel
-
-STOCK = "cuBLAS + pointwise"
-
-
-class Track:
-    """Compiles as on a GPU. `times` gives the timing of a rival by name."""
-
-    def __init__(self):
-        self.times = lambda name: Timing(100, 100, 20) if name == STOCK else Timing(50, 50, 10)
-        self.races = 0
-
-    def measure(self, rivals, evict, rounds):
-        self.races += 1
-        for launches in rivals.values():
-            launches[-1]()
-        return {name: self.times(name) for name in rivals}
-
-    def run(self, fn=lambda a, b: (a @ b).relu() * 3, **settings):
-        torch._dynamo.reset()
-        args = q(48, 48), q(48, 48)
-        with config.patch({"mode": "auto", "effort": "quick", **settings}), decisions() as made:
-            assert_same(torch.compile(fn)(*args), fn(*args))
-        return made
-
-
-@pytest.fixture
-def track(monkeypatch, tmp_path):
-    track = Track()
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(timer, "measure", track.measure)
-    with forced("tensor_core (32|64)x"), _target.compiling_for(_target.Target.GPU):
-        if DEVICE == "cpu":
-            monkeypatch.setattr(_target, "serves", lambda device: True)
-            monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-            monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
-        yield track
 
 
 def test_the_fastest_fused_kernel_wins(track):
@@ -60,7 +23,7 @@ def test_the_fastest_fused_kernel_wins(track):
         ("relu", "mul"),
     )
     assert decision.reason == "2.00x cuBLAS + pointwise"
-    assert decision.times[STOCK] == 100
+    assert (decision.times[STOCK], decision.margin) == (100, 2)
     assert len(decision.times) > 3
 
 
@@ -86,6 +49,7 @@ def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, compu
     ("ours", "reason"),
     [
         (Timing(9.8, 9.8, 5), "our best ran at 1.02x"),
+        (Timing(9, 9, 5), "1.11x cuBLAS + pointwise, which CUDA graphs would undo"),
         (Timing(11, 5, 5), "L2 cache"),
         (Timing(5, 5, 30), "longer to launch"),
     ],
@@ -116,70 +80,49 @@ def test_equal_problems_race_once_and_are_remembered(track):
     assert track.races == 4
 
 
-def test_a_damaged_memory_is_raced_again(track, tmp_path):
-    first = track.run()
-    for damage in ("{", "[]", '{"winner": "nobody", "reason": ""}'):
-        (stored,) = tmp_path.glob("inductor_ext/races/*.json")
-        stored.write_text(damage)
-        assert track.run() == first
-    assert track.races == 8
-
-
-@pytest.mark.parametrize(("settings", "deterministic"), [({"effort": "none"}, False), ({}, True)])
-def test_nothing_is_timed_without_effort_or_when_deterministic(track, settings, deterministic):
-    with inductor_config.patch(deterministic=deterministic):
-        (decision,) = track.run(mode="force", **settings)
+@pytest.mark.parametrize("way", ["effort", "inductor", "torch", "cudnn"])
+def test_without_timing_one_kernel_is_built_and_checked(track, monkeypatch, request, way):
+    started, start = set(), build.Built.start
+    monkeypatch.setattr(build.Built, "start", lambda self, new: (started.update(new), start(self, new)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", way == "cudnn")
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(way == "torch")
+    with inductor_config.patch(deterministic=way in ("inductor", "torch")):
+        (decision,) = track.run(mode="force", effort="none" if way == "effort" else "full")
     assert (decision.ours, decision.times, track.races) == (True, {}, 0)
+    assert len(started) == 2  # ours, and stock's pointwise kernel
 
 
-def sabotage(monkeypatch, name, old, new):
-    """Edit the text of the candidates whose name starts with `name`."""
-    epilogue_code = TemplateKernel.epilogue_code
-
-    def edited(kernel):
-        code = epilogue_code(kernel)
-        return code.replace(old, new) if kernel.config.name.startswith(name) else code
-
-    monkeypatch.setattr(TemplateKernel, "epilogue_code", edited)
-
-
-def test_a_wrong_kernel_is_dropped(track, monkeypatch):
-    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 32x32x32": 50}.get(name, 70)] * 2, 10)
-    sabotage(monkeypatch, "tensor_core 32x32", "(rows < 48)", "(rows < 47)")
-    with pytest.warns(UserWarning, match="dropped tensor_core 32x32x32 for mm 48x48x48"):
-        (decision,) = track.run()
-    assert decision.ours
-    assert decision.winner != "tensor_core 32x32x32"
-    assert "differs" in decision.refusals["tensor_core 32x32x32"]
+@pytest.mark.parametrize(
+    ("fn", "sizes", "dtype", "reason"),
+    [
+        (torch.mm, (4096, 4096, 4096), torch.bfloat16, "nothing to fuse"),
+        (lambda a, b: (a @ b).relu(), (4096, 1024, 2048), f32, "exact float32"),
+        (lambda a, b: (a @ b).relu(), (4096, 4096, 4096), torch.bfloat16, None),
+        (torch.mm, (4096, 4095, 4096), torch.bfloat16, None),
+        (torch.mm, (16, 4096, 4096), torch.bfloat16, None),
+    ],
+)
+def test_nothing_is_tuned_where_no_win_is_possible(monkeypatch, fn, sizes, dtype, reason):
+    monkeypatch.setattr(_target, "may_time", lambda: True)
+    monkeypatch.setattr(race.Race, "__init__", lambda *_: 1 / 0)
+    m, k, n = sizes
+    with config.patch(effort="quick"), decisions() as made:
+        testing.generated_code(fn, meta(m, k, dtype=dtype), meta(k, n, dtype=dtype))
+    assert (reason or "ZeroDivisionError") in made[0].reason
 
 
-@pytest.mark.parametrize(("broken", "survivors"), [("tensor_core 64", True), ("tensor_core", False)])
-def test_a_kernel_that_cannot_build_drops_out(track, monkeypatch, broken, survivors):
-    sabotage(monkeypatch, broken, "tl.store(", "tl.store((")
-    (decision,) = track.run()
-    assert decision.ours == survivors
-    assert decision.refusals["tensor_core 64x64x64"].startswith("did not build")
-
-
-def test_a_failure_in_tuning_leaves_the_op_to_stock(track, monkeypatch):
-    def out_of_memory(*_):
-        raise torch.OutOfMemoryError("no room")
-
-    monkeypatch.setattr(trial.Contender, "bind", out_of_memory)
-    (decision,) = track.run()
-    assert (decision.ours, decision.reason) == (False, "tuning failed: OutOfMemoryError: no room")
-
-
-def test_tuning_leaves_the_random_state_alone(track):
-    def state():
-        return torch.cuda.get_rng_state() if DEVICE == "cuda" else torch.get_rng_state()
-
-    args = q(48, 48), q(48, 48)
-    before = state()
-    with config.patch(mode="auto", effort="quick"):
-        torch.compile(lambda a, b: (a @ b).relu())(*args)
-    assert track.races
-    assert torch.equal(state(), before)
+@pytest.mark.parametrize(
+    ("terminal", "patience", "shown"), [(True, 0, True), (False, 0, False), (True, 600, False)]
+)
+def test_only_long_tuning_on_a_terminal_shows_progress(track, monkeypatch, terminal, patience, shown):
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "_PATIENCE", patience)
+    track.run()
+    text = screen.getvalue()
+    assert ("inductor_ext: racing [" in text and text.endswith("\r\x1b[K")) if shown else text == ""
 
 
 def test_a_site_that_writes_into_an_input(track):

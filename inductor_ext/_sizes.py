@@ -1,0 +1,39 @@
+"""The values that symbolic sizes are taken to have, for estimates and for trial runs."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+from torch._inductor.virtualized import V
+
+Values = Mapping[sympy.Symbol, int]
+
+_assumed: contextvars.ContextVar[Values | None] = contextvars.ContextVar("assumed", default=None)
+
+
+@contextlib.contextmanager
+def assuming(values: Values) -> Iterator[None]:
+    token = _assumed.set(values)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def plain(size: Any) -> sympy.Expr:
+    """In terms of the graph's own symbols, with none of those that Inductor makes up for kernels."""
+    size = sympy.sympify(size)
+    if size.is_number:
+        return size
+    sizevars = V.graph.sizevars
+    return sizevars.remove_precomputed_replacements(size).xreplace(sizevars.replacements)
+
+
+def hint(size: Any) -> int:
+    """Its value in the call being compiled, apart from the symbols that are assumed to have another."""
+    size = plain(size)
+    if not size.is_number and (assumed := _assumed.get()):
+        size = size.xreplace({symbol: sympy.Integer(value) for symbol, value in assumed.items()})
+    return int(size if size.is_number else V.graph.sizevars.optimization_hint(size))

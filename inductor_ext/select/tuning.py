@@ -1,0 +1,37 @@
+"""Gives every heat its outcome: by a rule, from the store, or by a race."""
+
+from collections.abc import Sequence
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from . import build, race, store
+from .case import Heat
+from .progress import Progress
+from .race import Race
+
+
+def decide(heats: Sequence[Heat]) -> None:
+    """Kernels compile while later ones are generated. Nothing is timed until the compilers are idle."""
+    built, races, sources = build.Built(), [], {}
+    with Progress() as progress, build.unbundled():
+        for heat in progress.over(heats, "generating"):
+            with heat.attempt():
+                site, best = heat.rivals.site, heat.favourite
+                heat.outcome = race.foregone(site, best)
+                if heat.outcome is None:
+                    key = store.key(site, heat.rivals.of(best))
+                    heat.outcome = store.recall(key, heat.choices)
+                if heat.outcome is None:
+                    contest = Race(heat.rivals, heat.choices)
+                    sources.update(dict.fromkeys(contest.sources))
+                    with unset_fake_temporarily():
+                        built.start(contest.sources)
+                    races.append((heat, key, contest))
+        with unset_fake_temporarily(), torch.no_grad():
+            for source in progress.over(list(sources), "compiling"):
+                built.failure([source])
+            for heat, key, contest in progress.over(races, "racing"):
+                with heat.attempt(), torch.cuda.device(heat.rivals.site.node.get_device()):
+                    heat.outcome = contest.run(built)
+                    store.remember(key, heat.outcome)

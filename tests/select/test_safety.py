@@ -1,0 +1,132 @@
+"""Wrong kernels, failures and a full GPU cost speed at most."""
+
+import gc
+import re
+import subprocess
+import sys
+import tempfile
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, decisions, launches, meta
+from support import quarters as q
+from torch._inductor.exc import InductorError
+from track import STOCK, sabotage
+
+from inductor_ext import config, select, testing
+from inductor_ext.lowering import special
+from inductor_ext.select import buffers, contender, planner
+from inductor_ext.select.timer import Timing
+from inductor_ext.templates.matmul import tensor_core
+
+ON_THE_CPU = """
+import runpy, sys, types, torch
+from inductor_ext import testing
+torch.cuda.current_stream = lambda: types.SimpleNamespace(cuda_stream=0)
+with testing.interpreter():
+    runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
+def test_a_wrong_kernel_is_dropped(track, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 32x32x32": 50}.get(name, 70)] * 2, 10)
+    sabotage(monkeypatch, "tensor_core 32x32", "(rows < 48)", "(rows < 47)")
+    with pytest.warns(UserWarning, match="dropped tensor_core 32x32x32 for mm 48x48x48"):
+        (decision,) = track.run(effort="full")
+    assert decision.ours
+    assert decision.winner != "tensor_core 32x32x32"
+    assert "differs" in decision.refusals["tensor_core 32x32x32"]
+
+
+def test_many_wrong_kernels_give_one_warning_with_a_repro(track, monkeypatch, tmp_path):
+    def run(script):
+        command = [sys.executable, *["-c", ON_THE_CPU] * (DEVICE == "cpu"), script]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    sabotage(monkeypatch, "tensor_core", "(rows < 48)", "(rows < 47)")
+    with pytest.warns(UserWarning) as caught:
+        made = track.run(lambda a, b: ((a @ b).relu() @ b).relu())
+    assert [decision.ours for decision in made] == [False, False]
+    (message,) = [str(warning.message) for warning in caught if "inductor_ext" in str(warning.message)]
+    script = tmp_path / re.search(r"python (\S+\.py)", message)[1]
+    assert run(script).stderr.endswith("The results differ.\n")
+    script.write_text(script.read_text().replace("(rows < 47)", "(rows < 48)"))
+    assert run(script).returncode == 0
+
+
+@pytest.mark.parametrize("damage", ["tl.store((", "tl.no_such_function("])
+@pytest.mark.parametrize(("broken", "survivors"), [("tensor_core 64", True), ("tensor_core", False)])
+def test_a_kernel_that_cannot_build_drops_out(track, monkeypatch, broken, survivors, damage):
+    if DEVICE == "cpu" and "function" in damage:  # which the interpreter would find only as it runs
+        damage = "return 0; await tl.store("
+    sabotage(monkeypatch, broken, "tl.store(", damage)
+    (decision,) = track.run()
+    assert decision.ours == survivors
+    assert re.match("did not build|generating it failed", decision.refusals["tensor_core 64x64x64"])
+    if not survivors:
+        with pytest.raises(InductorError):
+            track.run(mode="force")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "step"),
+    [
+        (select, "enter", ValueError, "lowering"),
+        (planner.Planner, "__init__", KeyError, "tuning"),
+        (planner.Planner, "plan", KeyError, "tuning"),
+        (tensor_core, "configs", ZeroDivisionError, "tuning"),
+        (contender.Contender, "bind", torch.OutOfMemoryError, "tuning"),
+    ],
+)
+def test_a_failure_falls_back_unless_forced(track, monkeypatch, owner, name, error, step):
+    def fail(*_):
+        raise error("as planned")
+
+    monkeypatch.setattr(owner, name, fail)
+    (decision,) = track.run()
+    assert (decision.op, decision.ours) == ("mm", False)
+    assert re.fullmatch(f"{step} failed: {error.__name__}: '?as planned'?", decision.reason)
+    with pytest.raises(InductorError, match="as planned"):
+        track.run(mode="force")
+
+
+def test_a_failure_in_pointwise_code_falls_back(monkeypatch):
+    monkeypatch.setattr(special, "digamma", lambda *_: 1 / 0)
+    with decisions() as made:
+        code = testing.generated_code(torch.digamma, meta(64))
+    assert launches(code) == ["digamma"]
+    assert [(d.op, d.reason) for d in made] == [
+        ("digamma", "lowering failed: ZeroDivisionError: division by zero")
+    ]
+
+
+def test_tuning_leaves_the_arguments_and_the_random_state_alone(track):
+    def state():
+        return [torch.get_rng_state(), *torch.cuda.get_rng_state_all(), *map(torch.clone, args)]
+
+    args = q(48, 48), q(48, 48)
+    before = state()
+    with config.patch(mode="auto", effort="quick"):
+        torch.compile(lambda a, b: (a @ b).relu())(*args)
+    assert track.races
+    assert all(map(torch.equal, state(), before))
+
+
+def test_tuning_holds_one_problems_buffers_at_a_time(track, monkeypatch, request):
+    alive, most, make = weakref.WeakValueDictionary(), [], buffers.Buffers.__missing__
+
+    def counted(self, name):
+        alive[name, id(self)] = memory = make(self, name)
+        most.append({tensor.numel() for tensor in alive.values()})
+        return memory
+
+    monkeypatch.setattr(buffers.Buffers, "__missing__", counted)
+    request.addfinalizer(gc.enable)
+    gc.disable()  # a cycle would hold them for who knows how long
+    track.run(lambda a, b: ((a @ b).relu(), (F.pad(a, (0, 16, 0, 16)) @ F.pad(b, (0, 16, 0, 16))).relu()))
+    assert {frozenset(sizes) for sizes in most} == {frozenset([48 * 48]), frozenset([64 * 64])}
+    assert not alive
