@@ -4,13 +4,18 @@ TORCH ?=
 VENV := .venv$(if $(TORCH),-$(TORCH))
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation
 
-.PHONY: demo test lint
+.PHONY: demo test lint sanitize
 
 demo: $(VENV)/demo.done
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/test.done
 	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# Needs a GPU. Without the caching allocator, every tensor has bounds of its own.
+sanitize: $(VENV)/test.done
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+		--error-exitcode 1 --kernel-name kns=triton $(VENV)/bin/python -m inductor_ext || exit; done
 
 # mypy cannot follow the mapping of templates/ and lowering/ into the package, so it reads an installed copy.
 lint: $(VENV)/lint.done

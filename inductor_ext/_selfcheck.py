@@ -1,0 +1,67 @@
+"""One small, ragged problem for each strategy, and for each form that has a schedule of its own."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+
+from . import config
+from ._failure import describe
+from .report import report
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    label: str
+    """The strategy, and words from the name of one of its configs."""
+    x: tuple[int, ...] = (264, 200)
+    weight: tuple[int, ...] = (136, 200)
+    dtype: torch.dtype = torch.float16
+
+    @property
+    def op(self) -> str:
+        return "matmul" if len(self.x) == 2 else "convolution"
+
+    def _compute(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if self.op == "matmul":
+            return F.linear(x, weight).relu()
+        return F.conv2d(x, weight, padding=self.weight[2] // 2, groups=self.x[1] // self.weight[1]).relu()
+
+    def run(self, device: str) -> tuple[bool, str]:
+        """Whether it passed, and a verdict to print. A strategy that the device lacks passes."""
+        # With these values every sum is exact, in any order.
+        args = [torch.randint(-2, 3, size).to(device, self.dtype).mul_(0.5) for size in (self.x, self.weight)]
+        args = [arg.movedim(1, -1).contiguous().movedim(-1, 1) for arg in args]
+        torch.compiler.reset()
+        try:
+            with config.patch(mode="force", effort="none", _only="^" + self.label.replace(" ", " .*")):
+                got = torch.compile(self._compute, options={"shape_padding": False})(*args)
+            right = torch.equal(got.cpu().double(), self._compute(*(arg.cpu().double() for arg in args)))
+        except Exception as error:
+            return False, f"FAILED: {describe(error)}"
+        decision = report()[-1]
+        if not right or decision.reason == "no candidate is left":
+            return False, "FAILED: the result is wrong"
+        refusal = decision.refusals.get(self.label.split()[0], "not offered for this device")
+        return True, "ok" if decision.ours else f"not supported: {refusal}"
+
+
+_IMAGE, _FILTERS = (3, 64, 9, 7), (72, 64, 3, 3)
+
+CHECKS = (
+    Check("simple", (5, 33), (7, 33)),
+    Check("tiled", dtype=torch.float32),
+    Check("tensor_core"),
+    Check("persistent"),
+    Check("pingpong unrolled"),
+    Check("pingpong looped"),
+    Check("pingpong together"),
+    Check("gather", (3, 20, 9, 7), (24, 20, 1, 1)),
+    Check("gather split", (1, 64, 5, 5), (24, 64, 3, 3)),
+    Check("resident stages", (2, 3, 18, 20), (24, 3, 3, 3)),
+    Check("resident registers", (2, 3, 18, 20), (24, 3, 3, 3)),
+    Check("matmul", _IMAGE, (72, 64, 1, 1)),
+    Check("boxes", _IMAGE, _FILTERS),
+    Check("sliding", _IMAGE, (64, 1, 3, 3)),
+    Check("direct", _IMAGE, (64, 1, 3, 3)),
+)

@@ -1,0 +1,26 @@
+import re
+import tempfile
+
+from support import DEVICE, forced, python
+from track import sabotage
+
+from inductor_ext import _selfcheck
+from inductor_ext.templates import conv, matmul
+
+
+def test_it_prints_the_versions_and_checks_every_strategy():
+    text = python("-m", "inductor_ext", TRITON_INTERPRET="")
+    assert re.search(r"^torch +2\.", text, re.M)
+    assert "The self-check passed" in text
+    for op, strategies in (("matmul", matmul.STRATEGIES), ("convolution", conv.STRATEGIES)):
+        for strategy in strategies:
+            assert re.search(
+                rf"^{op} +{strategy.NAME}\b.* (ok|not supported: .*(sm_|Gluon).*)$", text, re.M
+            ), text
+
+
+def test_a_wrong_kernel_fails_it(monkeypatch, tmp_path, recwarn):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    sabotage(monkeypatch, "simple", "maximum", "minimum")
+    with forced():
+        assert _selfcheck.CHECKS[0].run(DEVICE) == (False, "FAILED: the result is wrong")

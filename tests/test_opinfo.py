@@ -1,0 +1,94 @@
+"""PyTorch's own samples and error inputs, for every op that we lower. Without a GPU, a few of each."""
+
+import functools
+
+import pytest
+import torch
+from support import DEVICE, bf16, f16, f32, forced
+from torch.utils._pytree import tree_map_only
+
+from inductor_ext import config
+
+MATMULS = ["mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "nn.functional.linear"]
+CONVOLUTIONS = [f"nn.functional.conv{rank}d" for rank in (1, 2, 3)]
+POINTWISE = ["digamma", "polygamma.polygamma_n_0", "linspace", "linspace.tensor_overload", "sigmoid", "tanh"]
+POINTWISE += [f"nn.functional.{name}" for name in ("hardshrink", "gelu", "silu", "group_norm")]
+OPS = MATMULS + CONVOLUTIONS + POINTWISE
+DTYPES = [f16, bf16, f32] if DEVICE == "cuda" else [f16]
+IN_A_GRAPH, ON_THE_CPU = 16, 5
+
+
+@functools.cache
+def infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.full_name: info for info in op_db}
+
+
+def subset(samples):
+    samples = list(samples)
+    return samples if DEVICE == "cuda" else samples[:: -(-len(samples) // ON_THE_CPU) or 1]
+
+
+def function(name):
+    """The op itself. Some OpInfos wrap it in code that Dynamo cannot trace."""
+    if name == "einsum":
+        return lambda tensors, equation: torch.einsum(equation, tensors)
+    if name.startswith("polygamma"):
+        return lambda x, order: torch.polygamma(order, x)
+    return functools.reduce(getattr, infos()[name].name.split("."), torch)
+
+
+def widened(call):
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, call)
+    return args, {**kwargs, **({"dtype": torch.float64} if "dtype" in kwargs else {})}
+
+
+def assert_as_good_as_eager(got, eager, exact):
+    """The numeric contract. A sample can be so small that eager is exact by luck, hence one rounding more."""
+    assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
+    finite = eager.isfinite() & exact.isfinite()
+    torch.testing.assert_close(got[~finite], eager[~finite], equal_nan=True)
+    eps = torch.finfo(eager.dtype).eps
+    got, eager, exact = (tensor[finite].double() for tensor in (got, eager, exact))
+    assert (got - exact).norm() <= 2 * (eager - exact).norm() + eps * exact.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", OPS)
+def test_samples(name, dtype):
+    op, samples = function(name), subset(infos()[name].sample_inputs(DEVICE, dtype))
+    calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
+    made = []
+    for first in range(0, len(calls), IN_A_GRAPH):
+        torch._dynamo.reset()
+        some = calls[first : first + IN_A_GRAPH]
+        with forced() as decisions:
+            results = torch.compile(
+                lambda calls: [op(*args, **kw) for args, kw in calls], fullgraph=True, dynamic=False
+            )(some)
+        made += decisions
+        for got, call in zip(results, some, strict=True):
+            (args, kwargs), (wide_args, wide_kwargs) = call, widened(call)
+            assert_as_good_as_eager(got, op(*args, **kwargs), op(*wide_args, **wide_kwargs))
+    assert not [decision for decision in made if decision.reason == "no candidate is left"]
+    assert name in POINTWISE or any(decision.ours for decision in made)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_error_inputs(name):
+    def outcome(fn, sample):
+        torch._dynamo.reset()
+        try:
+            fn(sample.input, *sample.args, **sample.kwargs)
+        except Exception as error:
+            return type(error), str(error).splitlines()[0]
+
+    if not infos()[name].error_inputs_func:
+        pytest.skip("PyTorch has none")
+    op = function(name)
+    for sample in subset(error.sample_input for error in infos()[name].error_inputs(DEVICE)):
+        with forced():
+            ours = outcome(torch.compile(op), sample)
+            with config.patch(mode="off"):
+                assert ours in (outcome(op, sample), outcome(torch.compile(op), sample))
