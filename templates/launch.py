@@ -16,6 +16,8 @@ from triton.experimental.gluon.language._semantic import GluonSemantic
 
 from inductor_ext import _compat
 
+from . import assembly
+
 _MOST_PER_SM = 4  # programs of a kernel with scratch, which are all persistent
 _allocate = torch._C._dynamo.guards._empty_strided_cuda
 
@@ -48,7 +50,8 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
     """Keeps kernels that need scratch on Inductor's static launcher, at a third of the host time."""
 
     def _precompile_config(self, cfg: triton.Config) -> Any:
-        result = super()._precompile_config(cfg)
+        with assembly.repairing():
+            result = super()._precompile_config(cfg)
         static = triton_heuristics.StaticTritonCompileResult
         if isinstance(result, static) or not result.kernel.metadata.global_scratch_size:
             return result
@@ -83,7 +86,7 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
 
 def _source(fn: Any, *args: Any) -> ASTSource:
     """Inductor would compile a Gluon function as plain Triton."""
-    return (GluonASTSource if isinstance(fn, GluonJITFunction) else ASTSource)(fn, *args)
+    return assembly.keyed((GluonASTSource if isinstance(fn, GluonJITFunction) else ASTSource)(fn, *args))
 
 
 def _full(self: GluonSemantic, shape: Sequence[int], value: Any, dtype: Any, *layout: Any) -> Any:

@@ -1,0 +1,50 @@
+"""Keeps our kernels clear of an instruction that ptxas miscompiles.
+
+From sm_90 on, LLVM packs indices that it knows to be small two to a register, and adds them with
+`add.s16x2`. ptxas 12.8 and 12.9 can lose half of an operand of that, so that a convolution reads the wrong
+pixels. We take each packed integer instruction apart again.
+"""
+
+import contextlib
+import contextvars
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from triton.backends.nvidia.compiler import CUDABackend
+
+_PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+([^,;]+),\s*([^,;]+),\s*([^,;]+);")
+_HALF_BY_HALF = (
+    r"{ .reg .b16 a<2>, b<2>; .reg .b32 both; "
+    r"mov.b32 both, \4; mov.b32 {a0, a1}, both; mov.b32 both, \5; mov.b32 {b0, b1}, both; "
+    r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
+)
+
+_active = contextvars.ContextVar("repairing", default=False)
+
+
+@contextlib.contextmanager
+def repairing() -> Iterator[None]:
+    """For the kernels that this thread builds in the block."""
+    token = _active.set(True)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def keyed(source: Any) -> Any:
+    """Keeps Triton's cache from handing out a binary that was built without the repair."""
+    if _active.get():
+        key = f"{source.hash()}-unpacked"
+        source.hash = key.__str__
+    return source
+
+
+def _make_ptx(*args: Any, **kwargs: Any) -> str:
+    ptx = _stock_make_ptx(*args, **kwargs)
+    return _PACKED.sub(_HALF_BY_HALF, ptx) if _active.get() else ptx
+
+
+_stock_make_ptx = CUDABackend.make_ptx
+CUDABackend.make_ptx = _make_ptx
