@@ -153,7 +153,8 @@ class _Render(PartialRender):
         columns, rest = hoisting.split(epilogue) if _COLUMN_WORK in text else ("", epilogue)
         code = {_COLUMN_WORK: columns, _EPILOGUE: rest}
         markers = re.compile(rf"^( *)({'|'.join(code)})\n?", re.MULTILINE)
-        return markers.sub(lambda at: textwrap.indent(code[at[2]] and f"{code[at[2]]}\n", at[1]), text)
+        text = markers.sub(lambda at: textwrap.indent(code[at[2]] and f"{code[at[2]]}\n", at[1]), text)
+        return f"{text.rstrip()}\n\n\n{Placeholder.KERNEL_NAME!s} = {self.kernel.kernel_name}\n"
 
 
 class TemplateKernel(TritonTemplateKernel):
@@ -176,7 +177,8 @@ class TemplateKernel(TritonTemplateKernel):
         self._start, self._size = 0, problem.output.size  # the window that code is being generated for
         constants = {**config.constants, "INDEX": self.index_dtype}
         super().__init__(
-            kernel_name=str(Placeholder.KERNEL_NAME),
+            # Inductor's name would differ from that in the race, and Triton would then compile it again.
+            kernel_name=f"triton_tem_fused_{config.name.replace(' ', '_')}",
             input_nodes=tuple(inputs),
             output_node=output,
             defines="".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items()),

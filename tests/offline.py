@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 
-def build_choices(arch, fn, *args):
+def build_choices(arch, fn, *args, most=None):
     """The figures of every kernel that would race for `fn`, by name."""
     from inductor_ext import testing
     from inductor_ext.select import case, trial
@@ -23,7 +23,7 @@ def build_choices(arch, fn, *args):
 
     def keep_sources(site):
         choices, refusals = rank(site)
-        sources.update({choice.name: trial.ours(choice).kernels[-1].source for choice in choices})
+        sources.update({choice.name: trial.ours(choice).kernels[-1].source for choice in choices[:most]})
         return choices, refusals
 
     with mock.patch.object(case, "rank", keep_sources):

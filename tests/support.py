@@ -141,7 +141,7 @@ def kernel_text(only, fn, *args):
     """Of the one template, without the name and the decorator, which differ between torch versions."""
     with config.patch(mode="force", effort="full", _only=only), torch.no_grad():
         code = testing.generated_code(fn, *args)
-    body = re.search(r"^def triton_tem\w+(.*?)'''", code, re.M | re.S)[1]
+    body = re.search(r"^def triton_tem\w+(.*?\n)\n\ntriton_tem\w+ = ", code, re.M | re.S)[1]
     return "def kernel" + body.replace("gl.thread_barrier", "gl.barrier")
 
 

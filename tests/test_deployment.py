@@ -58,6 +58,7 @@ def test_threads_with_streams_of_their_own(only):
 
     torch.cuda.synchronize()
     with forced(only) as made, config.patch(effort="quick"), ThreadPoolExecutor(4) as pool:
+        pool.submit(work, 0).result()  # Dynamo rejects a call while another thread is tracing
         list(pool.map(work, range(4)))
     assert_ours(made[:2])
 
@@ -100,7 +101,7 @@ def test_aot_inductor(tmp_path, only, dynamic):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
 def test_dynamic_sizes_with_real_races(mode):
     net, first = Net(), image(4)
-    torch._dynamo.mark_dynamic(first, 0, max=2048)
+    torch._dynamo.mark_dynamic(first, 0, min=2, max=2048)
     compiled = torch.compile(net, mode=mode)
     with decisions() as made, torch._dynamo.config.patch(error_on_recompile=True):
         for x in (first, *map(image, (2, 9, 9, 9, 100, 2000))):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from convolutions import Conv, channels_last
 from hypothesis import strategies as st
-from support import DEVICE, bf16, f16, f32, f64, forced, launches, matches_eager, meta
+from support import bf16, f16, f32, f64, forced, launches, matches_eager, meta
 from support import quarters as q
 
 from inductor_ext import _cache, config, testing
@@ -153,16 +153,16 @@ def test_no_freed_buffer_is_held_across_the_peak():
 
 
 def test_an_update_in_place_after_narrow_groups_happens_once():
-    def operands():
-        x, w, total = map_last(q(1, 16, 5, 5), q(16, 4, 3, 3), q(1, 16, 3, 3))
-        x[0, 0, 0, 0] = float("inf")
-        return x, w.abs_().add_(0.25), total
-
     def fn(x, w, total):
-        unharmed = torch.arange(16, device=DEVICE).view(-1, 1, 1) >= 4
+        unharmed = torch.arange(16, device=x.device).view(-1, 1, 1) >= 4
         return total.add_(torch.where(unharmed, F.conv2d(x, w, groups=4), 0))
 
-    assert matches_eager(fn, operands, only="resident")[0].ours
+    x, w, total = map_last(q(1, 16, 5, 5), q(16, 4, 3, 3).abs_().add_(0.25), q(1, 16, 3, 3))
+    wanted = fn(x, w, total.clone())  # without the infinity, which cuDNN would spread to the other groups
+    x[0, 0, 0, 0] = float("inf")
+    with forced("resident") as made:
+        torch.compile(fn)(x, w, total)
+    assert made[0].ours and torch.equal(total, wanted)
 
 
 @pytest.mark.gpu

@@ -63,7 +63,7 @@ EPILOGUES = {
     "none": lambda y, r: y,
     "product kept": lambda y, r: (y, y.relu()),
     "wider": lambda y, r: y.float() * 3,
-    "computed residual": lambda y, r: (r.cumsum(1) + y).abs().cumsum(1) * 2,
+    "residual that stock would overwrite": lambda y, r: (y, y + r.cummax(1).values),
     "update": lambda y, r: r.add_(y),
 }
 

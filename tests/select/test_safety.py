@@ -34,7 +34,7 @@ def test_a_wrong_kernel_is_dropped(track, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 32x32x32": 50}.get(name, 70)] * 2, 10)
     sabotage(monkeypatch, "tensor_core 32x32", "(rows < 48)", "(rows < 47)")
-    with pytest.warns(UserWarning, match="dropped tensor_core 32x32x32 for mm 48x48x48"):
+    with pytest.warns(UserWarning, match="dropped tensor_core 32x32x32.* for mm 48x48x48"):
         (decision,) = track.run(effort="full")
     assert decision.ours
     assert decision.winner != "tensor_core 32x32x32"

@@ -1,13 +1,19 @@
 """Every config builds for each architecture within its shared memory, and the likely winners do not spill."""
 
+import re
+from pathlib import Path
+
 import offline
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from convolutions import channels_last
 from support import f32, meta
+from torch._inductor.codecache import PyCodeCache
 
-from inductor_ext import config
+from inductor_ext import config, testing
+from inductor_ext.select import case, trial
 from inductor_ext.templates.device import MODELS
 
 
@@ -65,7 +71,7 @@ SPILL_LIMIT = 128
 )
 def test_builds(problem, effort, arch):
     with config.patch(effort=effort):
-        builds = offline.build_choices(arch, *PROBLEMS[problem])
+        builds = offline.build_choices(arch, *PROBLEMS[problem], most=None if effort == "full" else 2)
 
     assert len(builds) >= 2
     assert {name: build["error"] for name, build in builds.items() if "error" in build} == {}
@@ -75,3 +81,28 @@ def test_builds(problem, effort, arch):
     if problem == "activation":
         instruction = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}[arch]
         assert instruction in next(iter(builds.values()))["ptx"]
+
+
+def test_indices_are_not_added_two_to_a_register():
+    """Triton 3.6 would do that here, and ptxas would get it wrong."""
+    with config.patch(effort="full", _only="resident 64x32x16 in registers 3"):
+        (build,) = offline.build_choices("sm_90", *convolution((2, 3, 9, 11), (70, 3, 3, 3))).values()
+    assert "add.s16 a1, a1, b1;" in build["ptx"] or not triton.__version__.startswith("3.6")
+    assert not re.search(r"\.[su]16x2", build["ptx"])
+
+
+def test_the_winner_is_not_compiled_again_for_the_graph(monkeypatch):
+    """Triton's cache key holds a function's text and the number of its first line."""
+
+    def as_triton_sees_it(source):
+        lines = Path(PyCodeCache.write(source)[1]).read_text().splitlines()
+        first = next(i for i, line in enumerate(lines) if line.startswith("def "))
+        return first, lines[first:-1]
+
+    raced, conclude = [], case.Case.conclude
+    monkeypatch.setattr(
+        case.Case, "conclude", lambda self: (conclude(self), raced.extend(trial.ours(self.choice).sources))
+    )
+    code = testing.generated_code(*PROBLEMS["activation"])
+    final = re.search(r"async_compile.triton\('\w+', '''(.*?)'''", code, re.S)[1]
+    assert as_triton_sees_it(final) == as_triton_sees_it(*raced)

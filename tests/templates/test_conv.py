@@ -53,6 +53,7 @@ OTHER_DEPTHWISE = {
     "multiplier": Conv((2, 8, 9, 8), (24, 1, 3, 3), dilation=2, padding=2),
     "3-D": Conv((2, 8, 4, 5, 6), (8, 1, 3, 3, 3), stride=(1, 2, 2), padding=1),
 }
+FEW_PIXELS = ("patches", "uneven groups", "plain 1x1")  # too few for the 64 rows of a warp group's MMA
 LONG = Conv((1, 128, 5, 5), (24, 128, 3, 3), padding=1)
 
 
@@ -67,7 +68,9 @@ CASES = [
     *cases("gather", {"exact float32": Conv((2, 70, 6, 7), (36, 35, 4, 4), padding=1, dtype=f32)}),
     *cases("gather .* split", {"long": LONG}),
     *cases("resident .* stages", SHORT),
-    *cases("resident 64.* in registers", {name: SHORT[name] for name in SHORT if name != "plain 1x1"}, gpu),
+    *cases(
+        "resident 64.* in registers", {name: SHORT[name] for name in SHORT if name not in FEW_PIXELS}, gpu
+    ),
     *cases("matmul persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
     *cases("matmul pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
     *cases("boxes", DENSE, gpu),
