@@ -20,7 +20,7 @@ from .verify import Check
 
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
-_MODEL_MARGIN = 0.15  # as _NOISE, for an estimate
+_MODEL_MARGIN = 0.1  # as _NOISE, for an estimate
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
 _GAP = 1.3  # microseconds that a CUDA graph saves on a launch
@@ -39,7 +39,7 @@ def by_estimate(site: Site, choice: Choice) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
     share = choice.config.cycles / site.problem.stock_cycles(site.epilogue)
-    if site.epilogue.steps and share < 1 - _MODEL_MARGIN:
+    if share < 1 - _MODEL_MARGIN:
         return Outcome(choice.name, f"estimated faster than {site.stock_name}")
     return Outcome(None, "no clear gain by the cost model")
 

@@ -8,12 +8,19 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 
+from inductor_ext._sizes import hint
+
 from .. import matmul
 from ..device import Device
+from ..epilogue import Epilogue
+from ..matmul import cost
 from ..matmul.product import Product
 from ..matrix import Matrix
 from ..strategy import Refusal
-from ..tensor import Tensor
+from ..tensor import TMA_ALIGNMENT, Tensor
+
+_CUDNN_START = 3000  # cycles
+_DEPTHWISE_RATE = 32  # cuDNN's multiply-adds per SM and cycle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +106,18 @@ class Problem(Product):
     def computable(self) -> Matrix | None:
         product = self.as_matmul() if all(axis.stride == 1 for axis in self.axes) else None
         return product.a if product and self.dtype.itemsize == 2 else None
+
+    def stock_cycles(self, epilogue: Epilogue) -> float:
+        """cuDNN is further from the GPU's limits than cuBLAS is."""
+        ideal = cost.vendor(self) - cost.LAUNCH
+        if self.depthwise:
+            products = hint(sympy.prod(self.output.size) * self.k)
+            real = cost.smooth_max(ideal, products / (_DEPTHWISE_RATE * self.device.sms))
+        elif self.channels * self.dtype.itemsize % TMA_ALIGNMENT:  # it pads them first
+            real = 2 * ideal
+        else:
+            real = ideal * (1.15 if self.taps > 1 else 1)
+        return cost.stock(self, epilogue) + _CUDNN_START + real - ideal
 
     def as_matmul(self) -> matmul.Problem | None:
         """If it has one tap, and the pixels that it reads are evenly spaced."""

@@ -98,8 +98,9 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 def _correction(product: Im2col, stages: int, resident: int) -> float:
     """Measured time over estimated time. Only wide loads gain from being copied ahead."""
     if stages == 0:
-        return 0.9
-    form = (0.85 if product.vector * product.dtype.itemsize >= 8 else 1.6) if stages > 1 else 1.2
+        return 0.9 if product.conv.taps > 1 else 1
+    wide = product.vector * product.dtype.itemsize >= 8 and product.bundle == 1
+    form = (0.85 if wide else 1.6) if stages > 1 else 1.2
     return form * (1.7 if resident == 1 else 1)
 
 

@@ -16,6 +16,7 @@ from .product import Product
 NAME = "tensor_core"
 
 _UNALIGNED_BYTES = 16  # per SM and cycle
+_EIGHT_WARPS = 1.08  # times the estimate: few such programs share an SM, so little hides their waits
 
 #: (tile for 16-bit operands, warps, stages at most, share of the peak rate)
 Tiles = Sequence[tuple[Tile, int, int, float]]
@@ -65,7 +66,8 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
                     warps=warps,
                     stages=stages,
                     programs=tile.count(problem) * tile.splits,
-                    cycles=cost.estimate(
+                    cycles=(_EIGHT_WARPS if warps == 8 else 1)
+                    * cost.estimate(
                         problem,
                         epilogue,
                         tile,
