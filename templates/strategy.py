@@ -41,6 +41,12 @@ class Problem(Protocol):
     def computable(self) -> "Matrix | None":
         """The first operand, if some config can compute it in place of loading it."""
 
+    @property
+    def tf32(self) -> bool:
+        """Whether float32 operands may be rounded."""
+
+    def without_tf32(self) -> "Problem": ...
+
     def stock_cycles(self, epilogue: "Epilogue") -> float:
         """The cost model's estimate for the vendor's kernel followed by a pointwise kernel."""
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
 from inductor_ext import _target, config, testing
-from inductor_ext.select import race, repro, tuning, verify
+from inductor_ext.select import precision, race, repro, tuning, verify
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -100,6 +100,7 @@ def verify_every_config(fn, *args):
     with (
         mock.patch.object(verify.Check, "passes", keep_verdict),
         mock.patch.object(repro, "warn"),
+        mock.patch.object(precision, "_vendor_rounds", lambda site: True),
         mock.patch.object(tuning, "Race", start_all),
         forced() as made,
         config.patch(effort="full"),

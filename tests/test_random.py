@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from convolutions import Conv
-from support import DEVICE, bf16, f16, f32, matches_eager
+from support import DEVICE, bf16, f16, f32, forced
 from support import quarters as q
 from torch._inductor import config as inductor_config
 
@@ -88,20 +88,25 @@ def test_random_problems(seed):
         *(kind(draw, draw.choice([f16, bf16, f16, bf16, f32])) for kind in kinds), strict=True
     )
     epilogues = [draw.choice(EPILOGUES) for _ in ops]
-    others = [
-        torch.empty_like(y := op(*args)).copy_(q(*y.shape)) for op, args in zip(ops, operands, strict=True)
+    # The sums are exact, so this is the one right result. The vendor's may be rounded more often.
+    products = [
+        op(*(arg.double() for arg in args)).to(args[0].dtype) for op, args in zip(ops, operands, strict=True)
     ]
+    others = [torch.empty_like(y).copy_(q(*y.shape)) for y in products]
+
+    def finished(products, others):
+        return [finish(y, other) for finish, y, other in zip(epilogues, products, others, strict=True)]
 
     def fn(operands, others):
-        return [
-            finish(op(*args), other)
-            for op, finish, args, other in zip(ops, epilogues, operands, others, strict=True)
-        ]
+        return finished([op(*args) for op, args in zip(ops, operands, strict=True)], others)
 
     with (
         mock.patch.object(case, "rank", any_config),
         mock.patch.object(race, "foregone", race.by_estimate),  # or a wrong kernel would just be dropped
         inductor_config.patch(layout_optimization=False, pattern_matcher=False),
+        forced() as made,
     ):
-        made = matches_eager(fn, lambda: (operands, others), strides=False, dynamic=False)
+        got = torch.compile(fn, fullgraph=True, dynamic=False)(operands, others)
     assert [decision.ours for decision in made] == [True] * IN_A_GRAPH, made
+    for ours, wanted, decision in zip(got, finished(products, others), made, strict=True):
+        torch.testing.assert_close(ours, wanted, rtol=0, atol=0, msg=f"{decision.problem}: {decision.winner}")

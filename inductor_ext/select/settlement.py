@@ -11,7 +11,7 @@ from inductor_ext import _compat, _target
 from inductor_ext.report import Decision
 from inductor_ext.templates.strategy import Refusal
 
-from . import ledger, memory, probes, record, store, tuning
+from . import ledger, memory, precision, probes, record, store, tuning
 from .case import Case, Heat
 from .planner import Planner
 from .trial import Rivals
@@ -71,7 +71,7 @@ def _plan(scheduler: Scheduler, cases: Mapping[str, Case]) -> None:
     for case in (cases[name] for name in names):
         with case.attempt():
             if case.site:
-                case.site = planner.with_prologue(case.site)
+                case.site = precision.like_the_vendors(planner.with_prologue(case.site))
                 case.own = Heat(Rivals(case.site), {})
 
 

@@ -73,7 +73,7 @@ def stock(site: Site) -> Contender:
         kernels = tuple(map(generator.pointwise, readers))
         if not site.node.is_template():
             feeders = (generator.pointwise(site.feeder),) if site.feeder else ()
-            return Contender(site.stock_name, kernels, _library_call(site.buffer), feeders)
+            return Contender(site.stock_name, kernels, library_call(site.buffer), feeders)
         first = generator.template(site.buffer.make_kernel_render, site.node, own.get_nodes()[1:])
         return Contender(site.stock_name, (first, *kernels))
 
@@ -94,7 +94,7 @@ def blocks(*contenders: Contender) -> dict[str, Block]:
     return {name: Block(at.storage_size(), at.dtype, str(at.device)) for name, at in layouts.items()}
 
 
-def _library_call(node: ir.ExternKernel) -> LibraryCall:
+def library_call(node: ir.ExternKernel) -> LibraryCall:
     function = node.python_kernel_name.removeprefix("extern_kernels.")
     allocates = not isinstance(node, ir.ExternKernelOut)
     return LibraryCall(function, tuple(map(view, node.inputs)), dict(node.kwargs), view(node), allocates)

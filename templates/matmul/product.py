@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import sympy
 import torch
@@ -78,6 +78,9 @@ class Product(abc.ABC):
     @property
     def computable(self) -> Matrix | None:
         return None
+
+    def without_tf32(self) -> Any:
+        return dataclasses.replace(self, tf32=False)
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         return cost.stock(self, epilogue)

@@ -10,14 +10,15 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, decisions, launches, meta
+from support import DEVICE, decisions, f32, launches, meta
 from support import quarters as q
 from torch._inductor.exc import InductorError
+from torch._inductor.select_algorithm import extern_kernels
 from track import STOCK, sabotage
 
 from inductor_ext import config, select, testing
-from inductor_ext.lowering import special
-from inductor_ext.select import buffers, contender, planner
+from inductor_ext.lowering import special, templated
+from inductor_ext.select import buffers, contender, planner, race
 from inductor_ext.select.timer import Timing
 from inductor_ext.templates.matmul import tensor_core
 
@@ -130,3 +131,18 @@ def test_tuning_holds_one_problems_buffers_at_a_time(track, monkeypatch, request
     track.run(lambda a, b: ((a @ b).relu(), (F.pad(a, (0, 16, 0, 16)) @ F.pad(b, (0, 16, 0, 16))).relu()))
     assert {frozenset(sizes) for sizes in most} == {frozenset([48 * 48]), frozenset([64 * 64])}
     assert not alive
+
+
+@pytest.mark.parametrize(("rounds", "strategy"), [(False, "tiled"), (True, "tensor_core")])
+def test_tf32_is_used_only_where_the_vendor_uses_it(track, monkeypatch, rounds, strategy):
+    def vendor(a, b, out):
+        b = (b.view(torch.int32) & -(1 << 13)).view(f32) if rounds else b
+        out.copy_(a.double() @ b.double())
+
+    monkeypatch.setattr(templated, "takes_tf32", lambda *_: True)
+    monkeypatch.setattr(extern_kernels, "mm", vendor)
+    monkeypatch.setattr(race.Race, "__init__", lambda self, _, choices: seen.extend(choices) or 1 / 0)
+    seen = []
+    with config.patch(mode="auto", effort="quick", _only=""):
+        torch.compile(torch.mm)(q(48, 48, dtype=f32), q(48, 48, dtype=f32))
+    assert seen[0].strategy == strategy
