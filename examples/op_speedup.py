@@ -7,10 +7,9 @@ An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
   bmm            BxMxNxK
   conv           INPUT,WEIGHT[,STRIDE], such as 64x3x224x224,64x3x7x7,2. The groups follow from the two
                  shapes. Padded to keep the size, unless the stride is the filter's side.
-  groupnorm      NxCxHxW, in 32 groups
   digamma, copy  a count of elements
 
-Channels are last; plainconv and plaingroupnorm have them first.
+Channels are last; plainconv has them first.
 A STEP is relu, gelu, silu, hardshrink or digamma; after a conv also bn (batch norm), scale (and shift, for
 each channel) or add (a residual).
 
@@ -45,8 +44,6 @@ SUITES = {
     "depthwise": """conv+scale+relu:64x32x112x112,32x1x3x3 conv+scale+relu:64x144x56x56,144x1x3x3
         conv+scale+relu:64x384x14x14,384x1x3x3 conv+scale+relu:64x96x56x56,96x1x7x7
         conv+scale+relu:64x384x14x14,384x1x7x7""",
-    "groupnorm": """groupnorm+silu:16x256x64x64 groupnorm+silu:1x128x512x512 groupnorm:64x1280x16x16
-        plaingroupnorm+silu:16x320x64x64""",
     "convs": """conv:8x320x64x64,320x320x3x3 conv+bn+relu:1x512x7x7,512x512x3x3
         conv:64x3x224x224,768x3x16x16,16 conv:64x3x224x224,96x3x4x4,4
         conv+bn+relu:64x128x56x56,128x4x3x3 conv+bn+relu:32x336x14x14,336x24x3x3

@@ -17,10 +17,9 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "digamma": torch.digamma,
 }
 _AFTER_CONV = ("bn", "scale", "add")
-_GROUPS = 32  # of a group norm
 _SHAPE = r"[1-9]\d*(?:x[1-9]\d*)*"
 _SPEC = re.compile(
-    rf"(?P<op>mm|linear|bmm|(?:plain)?(?:conv|groupnorm)|digamma|copy)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
+    rf"(?P<op>mm|linear|bmm|(?:plain)?conv|digamma|copy)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
     r"(?::(?P<dtype>bfloat16|float16|float32))?"
 )
 _RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1}
@@ -51,14 +50,6 @@ def workload(spec: str, device: str = "cuda") -> Workload:
 
     if op.endswith("conv"):
         return _conv(spec, shapes, steps, normal, laid_out)
-    if op.endswith("groupnorm"):
-        size = shapes[0]
-        if len(shapes) > 1 or len(size) < 3 or size[1] % _GROUPS:
-            raise ValueError(f"{spec!r} needs 3 or more sizes, and channels that fall into {_GROUPS} groups")
-        affine = normal(size[1]), normal(size[1])
-        return Workload(
-            spec, lambda x, *more: finish(F.group_norm(x, _GROUPS, *more)), (laid_out(*size),), affine
-        )
     if list(map(len, shapes)) != [_RANKS[op]]:
         raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
     if _RANKS[op] == 1:

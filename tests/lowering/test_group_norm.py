@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import channels_last
-from support import DEVICE, assert_within_contract, bf16, compiled, f16, f32, launches, meta
+from support import DEVICE, assert_within_contract, compiled, f16, f32, launches, meta
 
 from inductor_ext import config, testing
 from inductor_ext.lowering import group_norm
@@ -11,6 +11,7 @@ from inductor_ext.lowering import group_norm
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(group_norm, "_feeds_channels_last", lambda node: True)
 
 
 def normalised(x, *affine):
@@ -41,35 +42,43 @@ def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, last, affine):
     assert_within_contract(normalised, args, got)
 
 
+def convolved(x, w):
+    return F.conv2d(normalised(x), w, padding=1)
+
+
 @torch.no_grad()
 def test_a_large_tensor_takes_four_kernels_and_is_never_widened():
-    def fn(x, other, weight, bias):
-        return F.silu(F.group_norm(x + other + bias[:, None, None], 32, weight, bias))
+    def fn(x, other, weight, bias, w):
+        return F.conv2d(F.silu(F.group_norm(x + other + bias[:, None, None], 32, weight, bias)), w, padding=1)
 
-    x = channels_last(meta(16, 256, 64, 64))
-    code = testing.generated_code(fn, x, x.clone(), meta(256), meta(256))
-    assert launches(code) == ["reduction", "reduction", "pointwise", "pointwise"]
+    x, w = map(channels_last, (meta(16, 256, 64, 64), meta(256, 256, 3, 3)))
+    code = testing.generated_code(fn, x, x.clone(), meta(256), meta(256), w)
+    assert launches(code)[:-1] == ["reduction", "reduction", "pointwise", "pointwise"]
     assert not [line for line in code.splitlines() if "(1048576, " in line and "float32" in line]
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
+    ("fn", "x"),
     [
-        ((1, 64, 32, 32), bf16),
-        ((16, 256, 64, 64), f32),
-        ((32768, 256, 2, 2), bf16),
-        ((16, 256, 64, 64), bf16),
+        (convolved, channels_last(meta(1, 256, 32, 32))),
+        (convolved, channels_last(meta(16, 256, 64, 64, dtype=f32))),
+        (convolved, channels_last(meta(32768, 256, 2, 2))),
+        (convolved, meta(16, 256, 64, 64)),
+        (lambda x, w: normalised(x), channels_last(meta(16, 256, 64, 64))),
+        (lambda x, w: (y := normalised(x), F.conv2d(y, w)), channels_last(meta(16, 256, 64, 64))),
     ],
+    ids=["small", "float32", "few pixels", "channels first", "returned", "also returned"],
 )
 @torch.no_grad()
-def test_small_wide_or_channels_first_tensors_get_stock_code(shape, dtype):
+def test_what_could_be_slower_gets_stock_code(fn, x):
     def code():
-        text = testing.generated_code(normalised, meta(*shape, dtype=dtype))
+        text = testing.generated_code(fn, x, channels_last(meta(256, 256, 3, 3, dtype=x.dtype)))
         return [line for line in text.splitlines() if line.lstrip().startswith("tmp")]
 
     with config.patch(mode="off"):
         stock = code()
-    assert code() == stock
+    with config.patch(_only="none of our templates"):
+        assert code() == stock
 
 
 @torch.no_grad()
