@@ -85,7 +85,7 @@ def _reads_channels_last(x: ir.TensorBox) -> bool:
 
 def _feeds_channels_last(node: torch.fx.Node) -> bool:
     """Whether the result reaches nothing but channels-last convolutions, through a few pointwise ops."""
-    pending, seen = [node], set()
+    pending, seen = [node], set[torch.fx.Node]()
     while pending and len(seen) <= _MOST_BETWEEN:
         seen.add(value := pending.pop())
         for user in value.users:

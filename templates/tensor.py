@@ -22,6 +22,8 @@ TMA_ALIGNMENT = 16  # bytes
 
 
 def is_multiple(size: sympy.Expr, factor: sympy.Expr) -> bool:
+    if isinstance(size, int | sympy.Integer) and isinstance(factor, int | sympy.Integer) and factor:
+        return int(size) % int(factor) == 0  # many times faster
     return size == 0 or V.graph.sizevars.statically_known_multiple_of(size, factor)
 
 
