@@ -1,6 +1,7 @@
 """Pointwise code that computes a template's first operand, run on each block as it is loaded."""
 
 import dataclasses
+import functools
 
 import sympy
 
@@ -22,7 +23,7 @@ class Prologue:
     """What the code would write. Its columns are the product's K."""
     part: Part
 
-    @property
+    @functools.cached_property
     def work(self) -> Epilogue:
         """What it reads and computes."""
         return Epilogue.of(self.operand, [self.part], unneeded=[])

@@ -35,6 +35,11 @@ def ceil_div(size: sympy.Expr, step: int) -> sympy.Expr:
 _symbolic_ceil_div = functools.lru_cache(4096)(CeilDiv)  # it takes a polynomial gcd
 
 
+def real_name(name: str) -> str:
+    """An update in place has a name of its own, and the memory of what it updates."""
+    return V.graph.scheduler.mutation_real_name.get(name, name)
+
+
 def equal(left: sympy.Expr, right: sympy.Expr) -> bool:
     return V.graph.sizevars.statically_known_equals(left, right)
 
@@ -80,9 +85,8 @@ class Tensor:
         return self.stride[inner_first[0]] if inner_first else sympy.S.Zero
 
     def starts_aligned(self, elements: int) -> bool:
-        memory = V.graph.scheduler.mutation_real_name.get(self.buffer, self.buffer)
         return is_multiple(self.offset, elements) and not is_unaligned_buffer(
-            TensorArg("", memory, self.dtype)
+            TensorArg("", real_name(self.buffer), self.dtype)
         )
 
     def why_not_described(self, outer_strides: Sequence[sympy.Expr]) -> str | None:

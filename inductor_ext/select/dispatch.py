@@ -58,7 +58,7 @@ class Dispatch(Choice):
         ]
         if any(kernel.workspaces for _, contender in calls if contender for kernel in contender.kernels):
             raise Refusal("at some sizes a kernel with a workspace is best, and that cannot be a branch")
-        self.kernel_class = functools.partial(_Branching, _Branches(main.site, main.site.buffer, calls))
+        self.kernel_class = functools.partial(_Branching, _Branches(main.site, calls))
 
 
 @dataclasses.dataclass
@@ -72,7 +72,6 @@ class _Indent(WrapperLine):
 @dataclasses.dataclass(frozen=True)
 class _Branches:
     site: Site
-    stock_node: ir.Buffer
     calls: Sequence[tuple[int, Contender | None]]
 
     def write(self, call_main: Callable[[], None]) -> None:
@@ -89,7 +88,7 @@ class _Branches:
 
     def _call(self, contender: Contender) -> None:
         """Our outputs are allocated by now. Stock's kernels may need the bare product as well."""
-        wrapper, node, library = V.graph.wrapper_code, self.stock_node, contender.vendor_call
+        wrapper, node, library = V.graph.wrapper_code, self.site.buffer, contender.vendor_call
         product, stored = node.get_name(), [store.buffer for store in self.site.epilogue.stores]
         heir = next((name for name in stored if name != product == contender.home(name)), None)
         extra = product in contender.buffer_names and product not in stored

@@ -14,6 +14,7 @@ from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.placement import Part, place
 from inductor_ext.templates.prologue import Prologue
 from inductor_ext.templates.strategy import Problem, Refusal
+from inductor_ext.templates.tensor import real_name
 
 from .ledger import Entry
 from .names import op_names
@@ -40,8 +41,7 @@ class Planner:
         self._planned: dict[BaseSchedulerNode, Sequence[BaseSchedulerNode]] = {}
 
     def last_to_first(self, buffers: Iterable[str]) -> list[str]:
-        """Those of the buffers that the schedule computes."""
-        return sorted(self._writer.keys() & buffers, key=lambda name: -self._position[self._writer[name]])
+        return sorted(buffers, key=lambda name: -self._position[self._writer[name]])
 
     def plan(self, name: str, entry: Entry) -> Site:
         """Raises `Refusal` if no template can take the op."""
@@ -108,8 +108,7 @@ class Planner:
         names = reader.get_buffer_names() | kernels[0].get_buffer_names()
         if not inductor_config.epilogue_fusion or names & V.graph.no_fuse_buffer_names:
             raise Refusal("Inductor is set not to fuse it")
-        real_name = self._scheduler.mutation_real_name
-        used = {real_name.get(dep.name, dep.name) for kernel in kernels for dep in kernel.read_writes.reads}
+        used = {real_name(dep.name) for kernel in kernels for dep in kernel.read_writes.reads}
         for target in (name for output in reader.get_outputs() for name in output.get_mutations()):
             if target in used or target not in V.graph.graph_inputs:
                 raise Refusal("it overwrites memory that the kernel may still read")

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from inductor_ext import _target
 from inductor_ext._sizes import hint
+from inductor_ext.templates.tensor import real_name
 
 from . import trial
 from .buffers import Buffers, exactly_summable
@@ -36,7 +37,7 @@ def _vendor_rounds(site: Site) -> bool:
         launch = call.bind({}, buffers)
         launch()
         before = buffers.view(call.result).clone()
-        buffers[trial.real_name(site.problem.weights.buffer)].mul_(1 + _BELOW_TF32)
+        buffers[real_name(site.problem.weights.buffer)].mul_(1 + _BELOW_TF32)
         launch()
         # With a handful of products, all may happen to be 0.
         return bool(before.any()) and torch.equal(buffers.view(call.result), before)

@@ -73,8 +73,8 @@ def _rungs(site: Site, direction: int) -> Iterator[Values]:
         # A guard may well ask for the same divisors as the call has.
         options = ({s: _scaled(s, factor, divisors) for s in symbols} for divisors in (64, 1))
         for values in filter(allowed, options):
-            if work(site, values) > 0 and (work(site, values) / last) ** direction >= 2:
-                last = work(site, values)
+            if (amount := work(site, values)) > 0 and (amount / last) ** direction >= 2:
+                last = amount
                 yield values
                 break
 

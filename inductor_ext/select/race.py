@@ -9,6 +9,7 @@ import torch
 from inductor_ext import _target, config
 from inductor_ext._failure import describe
 from inductor_ext._sizes import hint
+from inductor_ext.templates.tensor import real_name
 
 from . import repro, timer, trial
 from .buffers import Buffers, lifelike
@@ -146,7 +147,7 @@ class Race:
         buffers = Buffers(trial.blocks(*contenders), lifelike(hint(problem.depth)), self._site.per_column)
         self._stock.bind(built, buffers)  # makes the buffers, so that the copies share them
         copies, evict = [buffers], None
-        held, l2 = trial.real_name(problem.weights.buffer), problem.device.l2_bytes
+        held, l2 = real_name(problem.weights.buffer), problem.device.l2_bytes
         weights = buffers[held]
         if weights.nbytes <= l2 and sum(memory.nbytes for memory in buffers.values()) <= 2 * l2:
             copies += [buffers.with_copy_of(held) for _ in range(timer.MOST_LAUNCHES)]

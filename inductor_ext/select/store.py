@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from inductor_ext import _cache, _target, _version
+from inductor_ext import _cache, _version
 from inductor_ext._sizes import hint
 
 from .contender import Contender
@@ -36,7 +36,7 @@ def key(site: Site, ours: Contender) -> str:
         cudnn.benchmark,
     )
     sizes = [hint(size) for kernel in ours.kernels for size in kernel.sizes]
-    settings = _cache.stamp(), _version.libraries(), vendor, _target.may_time()
+    settings = _cache.stamp(), _version.libraries(), vendor
     return _cache.digest(fingerprint(site, ours), sizes, settings)
 
 

@@ -19,6 +19,7 @@ from torch.utils._ordered_set import OrderedSet
 
 from inductor_ext import _failure, _target
 from inductor_ext._sizes import plain
+from inductor_ext.templates.tensor import real_name
 
 from . import build
 from .buffers import Block, View
@@ -76,11 +77,6 @@ def stock(site: Site) -> Contender:
             return Contender(site.stock_name, kernels, library_call(site.buffer), feeders)
         first = generator.template(site.buffer.make_kernel_render, site.node, own.get_nodes()[1:])
         return Contender(site.stock_name, (first, *kernels))
-
-
-def real_name(name: str) -> str:
-    """An update in place has a name of its own, and the memory of what it updates."""
-    return V.graph.scheduler.mutation_real_name.get(name, name)
 
 
 def view(node: ir.IRNode) -> View:

@@ -8,6 +8,7 @@ import torch
 from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
+from inductor_ext.templates.tensor import real_name
 
 from . import trial
 from .buffers import Block, Buffers, View, exactly_summable
@@ -33,7 +34,7 @@ class Check:
 
     @staticmethod
     def of(site: Site, ours: Contender, stock: Contender) -> "Check":
-        stored = (V.graph.get_buffer(trial.real_name(store.buffer)) for store in site.epilogue.stores)
+        stored = (V.graph.get_buffer(real_name(store.buffer)) for store in site.epilogue.stores)
         return Check(
             ours,
             stock,

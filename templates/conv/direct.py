@@ -6,6 +6,7 @@ from ..epilogue import Epilogue
 from ..matmul import cost
 from ..matmul.cost import Tile
 from ..strategy import Config, Refusal
+from ..tensor import ceil_div
 from .problem import Problem
 
 NAME = "direct"
@@ -23,7 +24,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     found = []
     for rows, cols in _ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS:
         tile = Tile(rows, cols, 1)
-        programs = batches * ((pixels + rows - 1) // rows) * ((channels + cols - 1) // cols)
+        programs = batches * ceil_div(pixels, rows) * ceil_div(channels, cols)
         per_element = problem.taps / _TAPS_PER_CYCLE + epilogue.instructions / cost.LANES
         busy = -(-hint(programs) // problem.device.sms) * rows * cols * per_element
         found.append(
