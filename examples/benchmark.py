@@ -12,7 +12,7 @@ from typing import Any
 import measure
 import torch
 import triton
-from measure import Workload
+from workload import Workload
 
 import inductor_ext
 

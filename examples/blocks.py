@@ -33,3 +33,19 @@ class UNetBlock(nn.Module):
         for block in self.blocks:
             x = block(x, self.time.expand(len(x), -1))
         return self.down(x)
+
+
+class MLP(nn.Module):
+    """The feed-forward half of a ViT-B layer."""
+
+    INPUT = (197, 768)
+
+    def __init__(self, hidden: int = 3072) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(self.INPUT[1], hidden), nn.Linear(hidden, self.INPUT[1])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.down(F.gelu(self.up(x)))
+
+
+BLOCKS = {"unet": UNetBlock, "mlp": MLP}

@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from torch.utils._pytree import tree_leaves, tree_map_only
+from workload import Workload
 
 import inductor_ext
 
@@ -34,21 +35,6 @@ SIDES = ("eager", *OPTIONS)
 
 _TURN = 2e-3  # seconds of work that a turn aims for
 _MOST_CALLS = 32  # in a turn
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    name: str
-    fn: Callable[..., Any]
-    inputs: tuple[torch.Tensor, ...]
-    weights: tuple[torch.Tensor, ...] = ()
-    """Further arguments. Each timed call gets its own copy, so that they come from memory and not from L2."""
-    flops: int = 0
-    """If it is 0, throughput is given in bytes."""
-
-    @property
-    def args(self) -> tuple[torch.Tensor, ...]:
-        return (*self.inputs, *self.weights)
 
 
 @dataclasses.dataclass
@@ -91,12 +77,19 @@ def exact_result(work: Workload) -> Any:
 
 
 @contextlib.contextmanager
-def compiling(side: str, caches: Path) -> Iterator[None]:
-    """Each side has its own caches. With our mode off, Inductor generates what it does without the import."""
-    folder = caches.resolve() / side
+def cached_in(folder: Path) -> Iterator[None]:
     with (
         temporary_cache_dir(str(folder)),
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(folder / "triton")),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def compiling(side: str, caches: Path) -> Iterator[None]:
+    """Each side has its own caches. With our mode off, Inductor generates what it does without the import."""
+    with (
+        cached_in(caches.resolve() / side),
         inductor_ext.config.patch({} if side == "ours" else {"mode": "off"}),
     ):
         yield

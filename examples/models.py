@@ -1,18 +1,21 @@
 """Public models by name, with random weights and random inputs. Nothing is downloaded."""
 
+import argparse
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from measure import Workload
+from workload import Workload
 
 Shape = tuple[int, ...]
-#: A model, and either the shape of one image or the size of its vocabulary.
+#: A model, and either the shape of one input or the size of its vocabulary.
 Built = tuple[torch.nn.Module, Shape | int]
 
+HELP = "a model of torchvision, timm or transformers, or one of blocks.py, such as blocks:unet"
 
-class Unknown(Exception):
+
+class Unknown(argparse.ArgumentTypeError):
     """No installed library has the model, or it takes an input that cannot be made up."""
 
 
@@ -45,7 +48,8 @@ def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
 
 
 def _blocks(library: Any, name: str) -> Callable[[], Built] | None:
-    return (lambda: (library.UNetBlock(), library.UNetBlock.INPUT)) if name == "unet" else None
+    block = library.BLOCKS.get(name)
+    return (lambda: (block(), block.INPUT)) if block else None
 
 
 _LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers, "blocks": _blocks}
@@ -69,6 +73,11 @@ def find(name: str) -> Callable[[], Built]:
     raise Unknown(f"no model is named {model!r} in {', '.join(tried)}")
 
 
+def known(name: str) -> str:
+    find(name)
+    return name
+
+
 def workload(
     name: str, batch: int, tokens: int, dtype: torch.dtype, device: str = "cuda", channels_first: bool = False
 ) -> Workload:
@@ -84,6 +93,7 @@ def workload(
     if isinstance(takes, int):
         x = torch.randint(takes, (batch, tokens), device=device)
     else:
-        x = torch.randn(batch, *takes, device=device).to(dtype, memory_format=layout)
+        x = torch.randn(batch, *takes, device=device).to(dtype)
+        x = x.contiguous(memory_format=layout) if x.dim() == 4 else x
     words = [name, "x".join(map(str, x.shape)), str(dtype).removeprefix("torch.")]
     return Workload(" ".join(words + ["channels first"] * channels_first), model, (x,))

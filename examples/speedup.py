@@ -15,9 +15,7 @@ import torch
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = benchmark.parser(__doc__)
-    parser.add_argument(
-        "models", nargs="+", metavar="MODEL", help="a torchvision, timm or transformers model, or blocks:unet"
-    )
+    parser.add_argument("models", nargs="+", metavar="MODEL", type=models.known, help=models.HELP)
     parser.add_argument("--batch", type=benchmark.positive, nargs="+", default=[64], help="(default 64)")
     parser.add_argument(
         "--tokens", type=benchmark.positive, default=512, help="for text models (default 512)"
@@ -27,11 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     cases = list(itertools.product(options.models, options.batch))
     dtype = getattr(torch, options.dtype)
+    benchmark.require_gpu()
+    make = functools.partial(models.workload, channels_first=options.channels_first)
     try:
-        for name in options.models:
-            models.find(name)
-        benchmark.require_gpu()
-        make = functools.partial(models.workload, channels_first=options.channels_first)
         benchmark.run((make(*case, options.tokens, dtype) for case in cases), len(cases), options)
     except models.Unknown as unknown:
         parser.error(str(unknown))

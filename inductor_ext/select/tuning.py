@@ -12,8 +12,8 @@ from .race import Race
 
 
 def decide(heats: Sequence[Heat]) -> None:
-    """Kernels compile while later ones are generated. Nothing is timed until the compilers are idle."""
-    built, races, sources = build.Built(), [], {}
+    """Kernels compile while later ones are generated, and while earlier ones race."""
+    built, races = build.Built(), []
     with Progress() as progress, build.unbundled():
         for heat in progress.over(heats, "generating"):
             with heat.attempt():
@@ -24,13 +24,10 @@ def decide(heats: Sequence[Heat]) -> None:
                     heat.outcome = store.recall(key, heat.choices)
                 if heat.outcome is None:
                     contest = Race(heat.rivals, heat.choices)
-                    sources.update(dict.fromkeys(contest.sources))
                     with unset_fake_temporarily():
                         built.start(contest.sources)
                     races.append((heat, key, contest))
         with unset_fake_temporarily(), torch.no_grad():
-            for source in progress.over(list(sources), "compiling"):
-                built.failure([source])
             for heat, key, contest in progress.over(races, "racing"):
                 with heat.attempt(), torch.cuda.device(heat.rivals.site.node.get_device()):
                     heat.outcome = contest.run(built)
