@@ -12,10 +12,9 @@ demo: $(VENV)/demo.done
 test: $(VENV)/test.done
 	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
 
-# Needs a GPU. Without the caching allocator, every tensor has bounds of its own.
+# Needs a GPU.
 sanitize: $(VENV)/test.done
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
-		--error-exitcode 1 --kernel-name kns=triton $(VENV)/bin/python -m inductor_ext || exit; done
+	$(VENV)/bin/python -m pytest --sanitize tests/test_sanitizer.py $(PYTEST_ARGS)
 
 # mypy cannot follow the mapping of templates/ and lowering/ into the package, so it reads an installed copy.
 lint: $(VENV)/lint.done

@@ -49,13 +49,14 @@ def first_calls(name: str, batch: int, caches: dict[str, Path]) -> dict[str, tup
         for process in processes:
             _answer(process)
         for side, process in zip(turns, processes, strict=True):
-            print(f"{name}: {side}, {'warm' if seconds[side] else 'cold'}", file=sys.stderr, flush=True)
             print(file=process.stdin, flush=True)
             seconds[side].append(float(_answer(process)))
-            process.wait()
+            process.kill()
+            print(f"{name}: {side} took {seconds[side][-1]:.1f} s", file=sys.stderr, flush=True)
     finally:
         for process in processes:
             process.kill()
+            process.wait()
     return {side: (cold, min(warm)) for side, (cold, *warm) in seconds.items()}
 
 

@@ -14,6 +14,15 @@ Built = tuple[torch.nn.Module, Shape | int]
 
 HELP = "a model of torchvision, timm or transformers, or one of blocks.py, such as blocks:unet"
 
+_LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+#: Models of transformers in other than their default size.
+_SIZED = {"llama_8_layers": ("llama", {**_LLAMA_1B, "num_hidden_layers": 8})}
+
 
 class Unknown(argparse.ArgumentTypeError):
     """No installed library has the model, or it takes an input that cannot be made up."""
@@ -36,7 +45,8 @@ def _timm(library: Any, name: str) -> Callable[[], Built] | None:
 
 def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
     def build() -> Built:
-        config = library.AutoConfig.for_model(name, use_cache=False)
+        kind, sizes = _SIZED.get(name, (name, {}))
+        config = library.AutoConfig.for_model(kind, use_cache=False, **sizes)
         model = library.AutoModel.from_config(config)
         if model.main_input_name == "pixel_values":
             return model, (config.num_channels, config.image_size, config.image_size)
@@ -44,7 +54,7 @@ def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
             raise Unknown(f"{name} needs more than token ids or an image as its input")
         return model, config.vocab_size
 
-    return build if name in library.CONFIG_MAPPING else None
+    return build if name in library.CONFIG_MAPPING or name in _SIZED else None
 
 
 def _blocks(library: Any, name: str) -> Callable[[], Built] | None:

@@ -73,6 +73,7 @@ def _print(value: Any) -> Any:
 
 _JINJA = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    auto_reload=False,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite("support", "convolutions", "track")
 
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=24, help="how many random problems to run")
+    parser.addoption("--sanitize", action="store_true", help="run the tests that need compute-sanitizer")
 
 
 def pytest_runtest_setup(item):
