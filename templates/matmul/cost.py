@@ -114,10 +114,10 @@ def estimate(
     return LAUNCH + setup + smooth_max(busy, traffic(problem, epilogue.bytes_per_element))
 
 
-def vendor(problem: "Product") -> float:
-    """The vendor's kernel at its best."""
+def vendor(problem: "Product", share: float = 1) -> float:
+    """The vendor's kernel, at this share of the peak rate."""
     products = hint(sympy.prod(problem.output.size) * problem.k)
-    arithmetic = products / (problem.device.sms * peak_rate(problem))
+    arithmetic = products / (problem.device.sms * share * peak_rate(problem))
     return LAUNCH + smooth_max(arithmetic, traffic(problem, problem.dtype.itemsize))
 
 

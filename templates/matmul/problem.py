@@ -13,6 +13,7 @@ from .product import Product
 _FILLS_AN_SM = 128 * 256  # elements of the result
 _LONG_K = 2048  # below it, hiding the stores under the next tile's MMAs can win
 _FP32_DEFICIT = 1.5  # our exact float32 kernel takes at least this many times as long as cuBLAS
+_UNALIGNED_SHARE = 0.2  # of its rate, that cuBLAS keeps on tensor cores if a matrix is not aligned
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,11 @@ class Problem(Product):
     @property
     def aligned(self) -> bool:
         return not (self.a.why_not_tma() or self.b.why_not_tma())
+
+    def stock_cycles(self, epilogue: Epilogue) -> float:
+        aligned = self.aligned and not self.output.why_not_tma()
+        slow = cost.vendor(self, 1 if aligned or self.exact_fp32 else _UNALIGNED_SHARE)
+        return cost.stock(self, epilogue) + slow - cost.vendor(self)
 
     def why_no_win(self, epilogue: Epilogue) -> str | None:
         """On a large, aligned problem cuBLAS runs at the GPU's peak, so only fusion can gain."""

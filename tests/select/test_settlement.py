@@ -41,3 +41,10 @@ def test_other_compile_modes(mode):
             torch.testing.assert_close(fn(*args), mlp(*args), rtol=2e-3, atol=2e-3)
     assert made[0].times
     assert not [decision for decision in made if "failed" in decision.reason]
+
+
+@pytest.mark.parametrize(("columns", "ours"), [(200, False), (196, True)])
+def test_untimed_ours_is_chosen_where_cublas_lacks_alignment(columns, ours):
+    with decisions() as made:
+        testing.generated_code(F.linear, meta(49152, 384), meta(columns, 384))
+    assert made[0].ours == ours
