@@ -51,10 +51,11 @@ def build(arch, source):
     import triton
     from torch._inductor import config
     from torch._inductor.codecache import PyCodeCache
-    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.runtime import compile_tasks, triton_helpers
 
     from inductor_ext.testing._fake_gpu import fake_gpu
 
+    compile_tasks._set_triton_ptxas_path()  # torch may bring an assembler of its own
     with (
         fake_gpu(arch),
         mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
