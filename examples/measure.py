@@ -66,7 +66,7 @@ def tensors(result: Any) -> list[torch.Tensor]:
 
 def exact_result(work: Workload) -> Any:
     """In float64; for a 16-bit model, in float32, which takes half the memory."""
-    fn, wide = work.fn, torch.float64
+    fn, wide = work.reference or work.fn, torch.float64
     if isinstance(fn, torch.nn.Module):
         wide = torch.float32 if next(fn.parameters()).itemsize == 2 else wide
         fn = copy.deepcopy(fn).to(wide)

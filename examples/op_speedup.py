@@ -8,6 +8,11 @@ An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
   conv           INPUT,WEIGHT[,STRIDE], such as 64x3x224x224,64x3x7x7,2. The groups follow from the two
                  shapes. Padded to keep the size, unless the stride is the filter's side.
   digamma, copy  a count of elements
+  gated          MxNxK: a gated MLP from K to N and back, with the steps on its gate
+  chain          LxMxNxK: L linear layers, from K to N and back by turns, with the steps after each
+  fp8, int8      MxNxK: a linear layer with a scale for each row of both operands. exactfp8 has no fast_accum.
+  int8weights    MxNxK
+  experts        GxMxNxK: _grouped_mm, with M rows in G uneven groups
 
 Channels are last; plainconv has them first.
 A STEP is relu, gelu, silu, hardshrink or digamma; after a conv also bn (batch norm), scale (and shift, for
@@ -37,6 +42,9 @@ SUITES = {
         bmm:4096x16x16x16 bmm:64x1x128x2048""",
     "float32": """mm:2048x2048x2048:float32 linear+gelu:4096x1024x256:float32 linear+relu:64x256x128:float32
         mm:1x2048x2048:float32 bmm:128x64x64x64:float32 linear:1000x63x101:float32""",
+    "transformers": """gated+silu:8192x8192x2048 chain+relu:12x16x2048x2048 chain+relu:6x16x8192x2048
+        fp8+gelu:16384x3072x768 exactfp8+gelu:16384x3072x768 int8+gelu:16384x3072x768 int8weights:16x8192x8192
+        mm:16x8192x8192 experts+silu:8x16384x4096x2048""",
     "dense": """conv+scale+relu:64x64x56x56,64x64x3x3 conv+scale+relu:64x128x28x28,128x128x3x3
         conv+scale+relu:64x256x14x14,256x256x3x3 conv+scale+relu:64x512x7x7,512x512x3x3
         conv+scale+add+relu:64x64x56x56,256x64x1x1 conv+scale+add+relu:64x256x14x14,1024x256x1x1

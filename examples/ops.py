@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from layers import LAYERS
 from workload import Workload
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -17,12 +18,12 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "digamma": torch.digamma,
 }
 _AFTER_CONV = ("bn", "scale", "add")
+_RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1} | {op: n for op, (n, _) in LAYERS.items()}
 _SHAPE = r"[1-9]\d*(?:x[1-9]\d*)*"
 _SPEC = re.compile(
-    rf"(?P<op>mm|linear|bmm|(?:plain)?conv|digamma|copy)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
+    rf"(?P<op>{'|'.join(_RANKS)}|(?:plain)?conv)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
     r"(?::(?P<dtype>bfloat16|float16|float32))?"
 )
-_RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1}
 
 _Normal = Callable[..., torch.Tensor]
 
@@ -52,6 +53,8 @@ def workload(spec: str, device: str = "cuda") -> Workload:
         return _conv(spec, shapes, steps, normal, laid_out)
     if list(map(len, shapes)) != [_RANKS[op]]:
         raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
+    if op in LAYERS:
+        return LAYERS[op][1](spec, shapes[0], normal, finish)
     if _RANKS[op] == 1:
         alone = torch.digamma if op == "digamma" else torch.neg  # a clone would compile to nothing
         return Workload(spec, lambda x: finish(alone(x)), (normal(*shapes[0], spread=4),))

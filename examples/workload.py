@@ -16,6 +16,8 @@ class Workload:
     """Further arguments. Each timed call gets its own copy, so that they come from memory and not from L2."""
     flops: int = 0
     """If it is 0, throughput is given in bytes."""
+    reference: Callable[..., Any] | None = None
+    """The same function for float64 arguments, if `fn` does not take those."""
 
     @property
     def args(self) -> tuple[torch.Tensor, ...]:

@@ -75,7 +75,7 @@ def _select_after_stock_fusion() -> None:
     @functools.wraps(stock)
     def finalize(scheduler: Scheduler) -> None:
         stock(scheduler)
-        select.settle(scheduler)
+        select.settle(scheduler, lowering.MERGERS)
 
     Scheduler.finalize_multi_template_buffers = finalize
 

@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import activation, conv, group_norm, linspace, mm, shrink, special
+from inductor_ext.select import Rewrite
+
+from . import activation, conv, eight_bit, group_norm, grouped, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
+from .rewrites import gate, heads, hidden, norm, residual, rotary, siblings, tables, weights
 
 #: Each is called with the lowering that it replaces, then the op's arguments.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     **activation.LOWERINGS,
     **conv.LOWERINGS,
+    **eight_bit.LOWERINGS,
     **group_norm.LOWERINGS,
+    **grouped.LOWERINGS,
     **linspace.LOWERINGS,
     **mm.LOWERINGS,
+    **residual.LOWERINGS,
     **shrink.LOWERINGS,
     **special.LOWERINGS,
+    **tables.LOWERINGS,
 }
 
 #: Ops that stock decomposes, with the test of their arguments under which they must reach us whole.
@@ -26,3 +33,6 @@ KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
 
 #: (pattern, test of a match, lowering of a match)
 REWRITES = [*decomposed_activation.REWRITES]
+
+#: Each works on what those before it have left.
+MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden)

@@ -27,10 +27,8 @@ def _lower(op: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     with templated.untuned_if_forced():
         result = stock(*args, **kwargs)
     a, b = [arg for arg in args if isinstance(arg, ir.IRNode)][-2:]
-    sizes = [*a.get_size()[:-1], b.get_size()[-1], a.get_size()[-1]]
-    summary = f"{'x'.join(map(str, sizes))} {str(a.get_dtype()).removeprefix('torch.')}"
     problem = functools.partial(_problem, alpha=kwargs.get("alpha", 1), beta=kwargs.get("beta", 1))
-    select.enter(result, select.Entry(op, summary, "cuBLAS", problem, matmul.STRATEGIES))
+    select.enter(result, select.Entry(op, templated.summary(a, b), "cuBLAS", problem, matmul.STRATEGIES))
     return result
 
 

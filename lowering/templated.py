@@ -22,6 +22,12 @@ def untuned_if_forced() -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def summary(a: ir.IRNode, b: ir.IRNode) -> str:
+    """Of a product, for the report."""
+    sizes = [*a.get_size()[:-1], b.get_size()[-1], a.get_size()[-1]]
+    return f"{'x'.join(map(str, sizes))} {str(a.get_dtype()).removeprefix('torch.')}"
+
+
 def device_for(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Device:
     """Raises `Refusal` unless the templates take these dtypes on it."""
     dtype = output.get_dtype()

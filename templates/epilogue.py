@@ -10,13 +10,15 @@ from torch._inductor.virtualized import V
 from inductor_ext._sizes import hint
 
 from .matrix import COLS, COORDINATES, ROWS, Matrix, simplify
-from .placement import Part, Step, Trace
+from .placement import Part
 from .tensor import TMA_ALIGNMENT, is_multiple
+from .trace import Step, Trace
 
 _FREE = frozenset({"constant", "to_dtype", "to_dtype_bitcast", "abs", "neg", "load", "store", "masked"})
 # Library functions take many instructions. Anything not named here counts as one.
 _DEAR = dict.fromkeys(("erf", "erfc", "tanh", "log", "log1p", "expm1", "sin", "cos", "pow", "lgamma"), 20) | {
     "inline_asm_elementwise": 2, "truediv": 6, "exp": 6, "sigmoid": 10, "sqrt": 6, "rand": 80, "randn": 120,
+    "reduction": 2,
 }  # fmt: skip
 
 
@@ -26,23 +28,29 @@ class Access:
     index: sympy.Expr
     size: tuple[sympy.Expr, ...]
     """Of the window in which it happens."""
+    masked: bool = False
+    """Whether the window may begin or end inside a tile."""
 
     @property
     def itemsize(self) -> int:
         return V.graph.get_dtype(self.buffer).itemsize
 
-    def as_tma_matrix(self) -> Matrix | None:
-        """If it is a row-major matrix that TMA can write."""
+    def as_matrix(self) -> Matrix | None:
         dtype, index = V.graph.get_dtype(self.buffer), sympy.expand(self.index)
         offset = index.subs(dict.fromkeys(COORDINATES, 0))
         matrix = Matrix(self.buffer, dtype, offset, self.size, tuple(map(index.coeff, COORDINATES)))
+        affine = not any(step.has(*COORDINATES) for step in matrix.stride)
+        return matrix if affine and sympy.expand(matrix.index - index) == 0 else None
+
+    def as_tma_matrix(self) -> Matrix | None:
+        """If it is a row-major matrix that TMA can write."""
         usable = (
-            dtype.is_floating_point
-            and dtype.itemsize in (2, 4)
-            and not any(step.has(*COORDINATES) for step in matrix.stride)
-            and sympy.expand(matrix.index - index) == 0
+            (matrix := self.as_matrix())
+            and not self.masked
+            and matrix.dtype.is_floating_point
+            and self.itemsize in (2, 4)
             and matrix.stride[2] == 1
-            and is_multiple(matrix.size[2] * dtype.itemsize, TMA_ALIGNMENT)
+            and is_multiple(matrix.size[2] * self.itemsize, TMA_ALIGNMENT)
             and not matrix.why_not_tma()
         )
         return matrix if usable else None
@@ -59,14 +67,19 @@ class Epilogue:
     """A rough count for one element."""
 
     @staticmethod
-    def of(output: Matrix, parts: Sequence[Part], unneeded: Sequence[str]) -> "Epilogue":
-        """`unneeded` names the buffers that nothing reads but these parts."""
+    def of(
+        output: Matrix, parts: Sequence[Part], unneeded: Sequence[str], second: Matrix | None = None
+    ) -> "Epilogue":
+        """`unneeded` names the buffers that nothing reads but these parts. They may read a `second` too."""
         loads: list[Access] = []
-        stores, instructions = [Access(output.buffer, output.index, output.size)], 0.0
+        results = [matrix for _, matrix in output.pieces] + ([second] if second else [])
+        stores, instructions = [Access(matrix.buffer, matrix.index, matrix.size) for matrix in results], 0.0
         for part in parts:
             trace = Trace.of(part.steps)
             for found, accesses in ((trace.loads, loads), (trace.stores.items(), stores)):
-                accesses += [Access(name, simplify(index, part.size), part.size) for name, index in found]
+                accesses += [
+                    Access(name, simplify(i, part.size), part.size, part.masked) for name, i in found
+                ]
             count = sum(_DEAR.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
             instructions += count * _share(part.size, output)
         written = {store.buffer for store in stores}
@@ -89,11 +102,13 @@ class Epilogue:
 
     @functools.cached_property
     def bytes_per_element(self) -> float:
-        return sum(a.itemsize * _share(a.size, self.output) for a in (*self.tile_loads, *self.stores))
+        stores = [store for store in self.stores if store.index.has(COLS) or not self.reduces]
+        return sum(a.itemsize * _share(a.size, self.output) for a in (*self.tile_loads, *stores))
 
     @functools.cached_property
     def tma_stores(self) -> dict[str, Matrix]:
-        found = {store.buffer: store.as_tma_matrix() for store in self.stores}
+        names = [store.buffer for store in self.stores]
+        found = {s.buffer: s.as_tma_matrix() for s in self.stores if names.count(s.buffer) == 1}
         return {name: matrix for name, matrix in found.items() if matrix is not None}
 
     @property
@@ -101,9 +116,21 @@ class Epilogue:
         """The parts that cover only some columns."""
         return [part for part in self.parts if part.size != self.output.size]
 
+    @property
+    def reduces(self) -> bool:
+        """Whether it sums over rows of the result."""
+        return any(step.node.is_reduction() for step in self.steps)
+
+    @property
+    def reach(self) -> int:
+        """The width of the runs of columns that read each other."""
+        return max((2 * source.partner for part in self.parts for source in part.sources.values()), default=0)
+
     def suits(self, width: int) -> bool:
-        """Whether every tile of this width lies wholly inside or wholly outside each window."""
-        return all(part.start % width == part.size[2] % width == 0 for part in self.windows)
+        """Whether no tile of this width straddles the edge of a window, a piece or a run."""
+        edges = [start for start, _ in self.output.pieces]
+        edges += [edge for part in self.windows if not part.masked for edge in (part.start, part.size[2])]
+        return width >= self.reach and all(edge % width == 0 for edge in edges)
 
 
 def _share(window: Sequence[sympy.Expr], output: Matrix) -> float:

@@ -2,7 +2,7 @@
 
 import ast
 
-_VARYING = frozenset({"batch", "rows", "row_exists", "result"})
+_VARYING = frozenset({"batch", "rows", "row_exists", "result", "second"})
 
 
 def split(code: str) -> tuple[str, str]:

@@ -49,6 +49,10 @@ class _KernelWithScratch(StaticallyLaunchedCudaKernel):
 class _Autotuner(triton_heuristics.CachingAutotuner):
     """Keeps kernels that need scratch on Inductor's static launcher, at a third of the host time."""
 
+    def _create_compile_options(self, cfg: triton.Config, compile_meta: dict[str, Any]) -> dict[str, Any]:
+        limit = {"maxnreg": compile_meta["maxnreg"]} if "maxnreg" in compile_meta else {}
+        return super()._create_compile_options(cfg, compile_meta) | limit
+
     def _precompile_config(self, cfg: triton.Config) -> Any:
         with assembly.repairing():
             result = super()._precompile_config(cfg)

@@ -1,6 +1,7 @@
 """A batch of matrices in memory, and whether TMA can address it."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import sympy
@@ -59,6 +60,25 @@ class Matrix(Tensor):
         return self.offset + sum(step * at for step, at in zip(self.stride, COORDINATES, strict=True))
 
     @property
+    def pieces(self) -> list[tuple[int, "Matrix"]]:
+        """The matrices in memory that it consists of, each with its first column."""
+        return [(0, self)]
+
+    def columns(self, start: sympy.Expr, count: sympy.Expr, step: int = 1) -> "Matrix":
+        (batches, rows, _), (between, down, across) = self.size, self.stride
+        offset, size, stride = (
+            self.offset + start * across,
+            (batches, rows, count),
+            (between, down, across * step),
+        )
+        return Matrix(self.buffer, self.dtype, offset, size, stride)
+
+    @property
+    def transposed(self) -> "Matrix":
+        size, stride = ((values[0], values[2], values[1]) for values in (self.size, self.stride))
+        return Matrix(self.buffer, self.dtype, self.offset, size, stride)
+
+    @property
     def batched(self) -> bool:
         return self.stride[0] != 0
 
@@ -91,3 +111,24 @@ class Matrix(Tensor):
         if outer[-1] == 0 and self.tma_size[-2] != 1:
             return "it is broadcast"
         return self.why_not_described(outer)
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined(Matrix):
+    """Matrices side by side, each in its own memory. Its buffer, offset and strides are the first's."""
+
+    members: tuple[Matrix, ...]
+
+    @staticmethod
+    def side_by_side(members: Sequence[Matrix]) -> "Joined":
+        first = members[0]
+        size = (*first.size[:2], sum(member.size[2] for member in members))
+        return Joined(first.buffer, first.dtype, first.offset, size, first.stride, tuple(members))
+
+    @property
+    def pieces(self) -> list[tuple[int, Matrix]]:
+        starts = itertools.accumulate((int(member.size[2]) for member in self.members), initial=0)
+        return list(zip(starts, self.members, strict=False))
+
+    def why_not_tma(self) -> str | None:
+        return next(filter(None, (member.why_not_tma() for member in self.members)), None)

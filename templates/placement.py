@@ -6,85 +6,136 @@ a plain matrix can be stored by TMA. It also lets the code walk the result in an
 its columns, so that code behind a view, a transpose or a split fuses.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import sympy
-from torch._inductor.ops_handler import MockHandler, WrapperHandler
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from .matrix import COORDINATES, ROWS, Matrix, within
+from .matrix import COLS, COORDINATES, Matrix, simplify, within
 from .strategy import Refusal
 from .tensor import equal, is_multiple
+from .trace import Step, Trace
 
 # Candidates are timed on random data, on which these could fault or assert. A fault ends the process.
 _DATA_DEPENDENT = frozenset({"indirect_indexing", "check_bounds", "bucketize", "device_assert_async"})
-_VARYING = "varying"
-_WINDOW_ALIGNMENT = 64  # every strategy has a tile whose width divides this
+TILE_ALIGNMENT = 64  # every strategy has a tile whose width divides this
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    node: SchedulerNode
-    indices: tuple[sympy.Expr, ...]
-    """The node's loop variables, in terms of the template's coordinates."""
+class Source:
+    """Where a read finds its value among a tile's results."""
+
+    second: bool = False
+    """In the second product."""
+    partner: int = 0
+    """In the column whose number differs in this bit."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One of stock's pointwise kernels, on a window of the result. Its `cols` count from `start`."""
+    """One of stock's kernels, on a window of the result. Its `cols` count from `start`."""
 
     steps: tuple[Step, ...]
     start: int
     size: tuple[sympy.Expr, ...]
     """(batch, rows, cols)"""
+    sources: Mapping[tuple[str, sympy.Expr], Source] = dataclasses.field(default_factory=dict)
+    """By buffer and index, if it reads the result in more than one place."""
+    masked: bool = False
+    """Whether the window may begin or end inside a tile."""
 
 
-def place(nodes: Sequence[SchedulerNode], output: Matrix) -> Part:
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """A node's access to a buffer."""
+
+    loops: tuple[sympy.Symbol, ...]
+    sizes: tuple[sympy.Expr, ...]
+    index: sympy.Expr
+
+    @property
+    def origin(self) -> sympy.Expr:
+        return self.index.subs(dict.fromkeys(self.loops, 0))
+
+
+def visits(nodes: Sequence[SchedulerNode], buffer: str) -> Iterator[Visit]:
+    if any(free_unbacked_symbols(_sizes(node)) for node in nodes):
+        raise Refusal("a size depends on the data")
+    for node in nodes:
+        if any(dep.name == buffer for dep in node.read_writes.reads_and_writes()):
+            sizes = _sizes(node)
+            loops = sympy.symbols(f"loop:{len(sizes)}", integer=True, nonnegative=True)
+            trace = Trace.of([Step(node, loops)])
+            for index in dict.fromkeys(
+                i for name, i in (*trace.loads, *trace.stores.items()) if name == buffer
+            ):
+                yield Visit(loops, sizes, sympy.expand(within(index, loops, sizes)))
+
+
+def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_ALIGNMENT) -> Part:
     """Raises `Refusal` unless the nodes visit each element of a window once, all in the same order.
 
     They either read `output`, as an epilogue does, or write it, as a prologue does.
     """
-    if any(free_unbacked_symbols(node.get_ranges()[0]) for node in nodes):
-        raise Refusal("a size depends on the data")
-    reads = [
-        (node, dep)
-        for node in nodes
-        for dep in node.read_writes.reads_and_writes()
-        if dep.name == output.buffer
-    ]
-    if len({dep.normalize() for _, dep in reads}) != 1:
+    visit = next(visits(nodes, output.buffer))
+    deps = (dep for node in nodes for dep in node.read_writes.reads_and_writes())
+    if len({dep.normalize() for dep in deps if dep.name == output.buffer}) != 1:
         raise Refusal("it reads the result in more than one order")
-    first = reads[0][0]
-    sizes = first.get_ranges()[0]
-    loops = sympy.symbols(f"loop:{len(sizes)}", integer=True, nonnegative=True)
-    trace = Trace.of([Step(first, loops)])
-    read = next(i for name, i in (*trace.loads, *trace.stores.items()) if name == output.buffer)
-    read = sympy.expand(within(read, loops, sizes))
-    window = _window(read.subs(dict.fromkeys(loops, 0)), sympy.prod(sizes), output)
+    window = _window(visit.origin, sympy.prod(visit.sizes), output, alignment)
+    start, steps = int(window.offset - output.offset), _steps(nodes, visit, window)
+    masked = window.size != output.size and any(edge % TILE_ALIGNMENT for edge in (start, window.size[2]))
+    return Part(steps, start, window.size, masked=masked)
+
+
+def place_by_one_read(nodes: Sequence[SchedulerNode], output: Matrix) -> Part:
+    """One of their reads must visit each element once. The caller accounts for the others."""
+    for visit in visits(nodes, output.buffer):
+        with contextlib.suppress(Refusal):
+            return Part(_steps(nodes, visit, output), 0, output.size)
+    raise Refusal("it does not read each element of the result exactly once")
+
+
+def _sizes(node: SchedulerNode) -> tuple[sympy.Expr, ...]:
+    kept, reduced = node.get_ranges()
+    return (*kept, *reduced)
+
+
+def _steps(nodes: Sequence[SchedulerNode], visit: Visit, window: Matrix) -> tuple[Step, ...]:
     # Inductor fused these nodes on the understanding that they count through their elements in step.
-    digits = list(zip(_invert(read, loops, sizes, window), sizes, strict=True))[::-1]
-    steps = tuple(Step(node, tuple(_regroup(digits, node.get_ranges()[0][::-1])[::-1])) for node in nodes)
+    digits = list(zip(_invert(visit.index, visit.loops, visit.sizes, window), visit.sizes, strict=True))[::-1]
+    steps = tuple(_step(node, digits, window) for node in nodes)
     if unsafe := _DATA_DEPENDENT.intersection(Trace.of(steps).ops):
         raise Refusal(f"it depends on the data in a way that cannot be timed safely ({min(unsafe)})")
-    return Part(steps, int(window.offset - output.offset), window.size)
+    return steps
 
 
-def _window(origin: sympy.Expr, elements: sympy.Expr, output: Matrix) -> Matrix:
-    """The columns that start at address `origin` and hold `elements`, if tiles can cover just those."""
+def _step(node: SchedulerNode, digits: "_Digits", window: Matrix) -> Step:
+    sizes, kept = _sizes(node), len(node.get_ranges()[0])
+    # A node that follows a reduction may have one element for each row.
+    per_row = not equal(sympy.prod(sizes), sympy.prod(size for _, size in digits))
+    indices = _regroup(digits, [*sizes, *[window.size[2]] * per_row][::-1])[::-1]
+    if per_row or node.is_reduction():
+        free = [simplify(index, window.size).free_symbols & {*COORDINATES} for index in indices]
+        if any(COLS in symbols for symbols in free[:kept]) or any(s - {COLS} for s in free[kept:]):
+            raise Refusal("it reduces something other than the rows of the result")
+    return Step(node, tuple(indices[: len(sizes)]))
+
+
+def _window(origin: sympy.Expr, elements: sympy.Expr, output: Matrix, alignment: int) -> Matrix:
+    """The columns that start at address `origin` and hold `elements`, if they are so aligned."""
     batches, rows, cols = output.size
     start, width = (
         origin - output.offset,
         sympy.cancel(V.graph.sizevars.simplify(elements) / (batches * rows)),
     )
     static = all(value.is_Integer for value in (start, width, cols)) and output.stride[2] == 1
-    if static and 0 <= start <= cols - width and start % _WINDOW_ALIGNMENT == width % _WINDOW_ALIGNMENT == 0:
-        return dataclasses.replace(output, offset=origin, size=(batches, rows, width))
+    if static and 0 <= start <= cols - width and start % alignment == width % alignment == 0:
+        return output.columns(start, width)
     return output
 
 
@@ -145,43 +196,3 @@ def _regroup(digits: _Digits, radices: Sequence[sympy.Expr]) -> list[sympy.Expr]
             result.append(ModularIndexing(value, 1, radix))
             value, span = FloorDiv(value, radix), FloorDiv(span, radix)
     return result
-
-
-class Trace(WrapperHandler):
-    """Lists what some steps do, without generating code."""
-
-    def __init__(self) -> None:
-        super().__init__(MockHandler())
-        self.ops: list[str] = []
-        self.ops_per_element: list[str] = []
-        """Without those that are the same for every row."""
-        self.loads: list[tuple[str, sympy.Expr]] = []
-        self.stores: dict[str, sympy.Expr] = {}
-
-    @staticmethod
-    def of(steps: Sequence[Step]) -> "Trace":
-        trace = Trace()
-        with V.set_ops_handler(trace):
-            for step in steps:
-                step.node._body(list(step.indices), [])
-        return trace
-
-    def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.ops.append(name)
-        if name == "load":
-            self.loads.append((args[0], args[1]))
-        elif name == "store":
-            if any(args[3:]) or kwargs.get("mode"):
-                raise Refusal("it accumulates with atomics")
-            self.stores[args[0]] = args[1]
-        # A bare name for every operand, or the mock's nested strings would grow exponentially.
-        result = super()._default(name, args, kwargs)
-        varies = any(map(_varies, tree_leaves(args)))
-        self.ops_per_element += [name] * varies
-        return (_VARYING if varies else "uniform") if isinstance(result, str) else result
-
-
-def _varies(operand: Any) -> bool:
-    if isinstance(operand, sympy.Expr):
-        return bool(operand.has(ROWS))
-    return operand == _VARYING or callable(operand)

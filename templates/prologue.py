@@ -22,11 +22,19 @@ class Prologue:
     operand: Matrix
     """What the code would write. Its columns are the product's K."""
     part: Part
+    source: Matrix | None = None
+    """A product that the template computes first, and the code reads."""
+
+    @property
+    def buffers(self) -> set[str]:
+        """Those that never reach memory."""
+        written = {name for step in self.part.steps for name in step.node.get_buffer_names()}
+        return written | ({self.source.buffer} if self.source else set())
 
     @functools.cached_property
     def work(self) -> Epilogue:
         """What it reads and computes."""
-        return Epilogue.of(self.operand, [self.part], unneeded=[])
+        return Epilogue.of(self.source or self.operand, [self.part], unneeded=[])
 
     def saving(self, config: Config, output: Matrix, device: Device) -> float:
         """Cycles, against a kernel of its own. Each column of tiles runs the code again."""

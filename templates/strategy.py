@@ -1,7 +1,7 @@
 """The interface between kernels and the selection among them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import sympy
@@ -11,6 +11,7 @@ from .device import Device
 if TYPE_CHECKING:
     from .epilogue import Epilogue
     from .matrix import Matrix
+    from .prologue import Prologue
     from .tensor import Tensor
 
 
@@ -30,12 +31,32 @@ class Problem(Protocol):
     def output(self) -> "Matrix": ...
 
     @property
+    def second(self) -> "Problem | None":
+        """Another product of the same first operand, which each tile computes too."""
+
+    @property
+    def prologue(self) -> "Prologue | None":
+        """The code for the first operand, if that is in no buffer."""
+
+    @property
     def depth(self) -> sympy.Expr:
         """How many products are summed into one element."""
 
     @property
     def weights(self) -> "Tensor":
         """The operand that a model would read from memory rather than from the L2 cache."""
+
+    @property
+    def all_weights(self) -> Sequence["Tensor"]:
+        """Those of every product in it."""
+
+    @property
+    def scales(self) -> Sequence["Matrix"]:
+        """Factors of the product."""
+
+    @property
+    def offsets(self) -> "Tensor | None":
+        """The row at which each group ends, if groups of rows have their own weights."""
 
     @property
     def computable(self) -> "Matrix | None":
@@ -77,6 +98,10 @@ class Config:
     takes_prologue: bool = False
     workspace: sympy.Expr = 0
     """float32 elements, uninitialised, at `ws_ptr`."""
+    registers: int | None = None
+    """The most that a thread may have."""
+    overlaps: bool = False
+    """Whether it is launched before the kernel ahead of it has ended."""
 
 
 class Strategy(Protocol):

@@ -86,7 +86,9 @@ def build_or_explain(arch, source):
     try:
         return build(arch, source)
     except Exception as error:
-        return {"error": f"{error}\n{error.__cause__ or ''}"}
+        while error.__cause__:
+            error = error.__cause__
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import types
 from unittest import mock
 
 import torch
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
 from inductor_ext import _target, config, testing
-from inductor_ext.select import precision, race, repro, tuning, verify
+from inductor_ext.select import precision, race, store, tuning, verify
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -84,38 +83,56 @@ def matches_eager(fn, make_calls, only="", backward=False, strides=True, **optio
     return made
 
 
-def verify_every_config(fn, *args):
-    """Runs each against stock, with outputs that start as NaN. Needs a GPU. Returns their names."""
-    verdicts, passes = {}, verify.Check.passes
+def merged(rewrite, fn, *args, only="", **options):
+    """Checks that the rewrite is kept, and that the result is within the contract. Returns the decisions."""
+    with forced(only) as made:
+        got = torch.compile(fn, **{"fullgraph": True, **options})(*args)
+    assert rewrite in made[-1].winner, made[-1]
+    assert_within_contract(fn, args, got)
+    return made
 
-    def keep_verdict(check, built):
-        verdicts[check.ours.name] = passes(check, built)  # and refuse, so that the next is tried
 
-    def start_all(rivals, choices):  # untimed, they would be built one by one
-        contest = race.Race(rivals, choices)
-        contest._timed = list(contest._choices)
-        sources, contest._timed = contest.sources, []
-        return types.SimpleNamespace(sources=sources, run=contest.run)
+def verify_every_config(fn, *args, only=""):
+    """Runs those whose name holds `only` against stock, with outputs that start as NaN. Returns their names.
+
+    Needs a GPU.
+    """
+    verdicts = {}
+
+    class Everyone(race.Race):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self._all = [name for name in self._choices if only in name]
+
+        @property
+        def sources(self):  # untimed, they would be built one by one
+            return super().sources + [source for name in self._all for source in self._ours(name).sources]
+
+        def run(self, built):
+            for name in self._all:
+                assert not built.failure(self._ours(name).sources), name
+                verdicts[name] = verify.Check.of(self._site, self._ours(name), self._stock).passes(built)
+            return super().run(built)
 
     with (
-        mock.patch.object(verify.Check, "passes", keep_verdict),
-        mock.patch.object(repro, "warn"),
         mock.patch.object(precision, "_vendor_rounds", lambda site: True),
-        mock.patch.object(tuning, "Race", start_all),
-        forced() as made,
+        mock.patch.object(tuning, "Race", Everyone),
+        forced(),
         config.patch(effort="full"),
+        mock.patch.object(store, "recall", lambda *_: None),
         mock.patch.object(_target, "may_time", lambda: False),
     ):
         torch.compile(fn)(*args)
-    assert not [reason for reason in made[0].refusals.values() if "did not build" in reason]
     assert [name for name, agreed in verdicts.items() if not agreed] == []
     return list(verdicts)
 
 
 def assert_within_contract(fn, args, got):
     """Against float64, our error is at most twice eager's."""
-    exact = fn(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
-    assert (got.double() - exact).norm() <= 2 * (fn(*args).double() - exact).norm()
+    exact = fn(*tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args))
+    for ours, eager, true in zip(*map(tree_leaves, (got, fn(*args), exact)), strict=True):
+        assert ours.dtype == eager.dtype
+        assert (ours.double() - true).norm() <= 2 * (eager.double() - true).norm()
 
 
 def ulps(got, exact, dtype):

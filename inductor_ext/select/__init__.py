@@ -6,7 +6,23 @@ A lowering lets stock lower its op, and `enter`s the result. When stock has fuse
 
 from .ledger import Entry, enter, leave_to_stock
 from .memory import correct_estimate
+from .merging import Merger, Rewrite, require_in_step
 from .record import attach, republish
+from .schedule import Schedule
 from .settlement import settle
+from .site import Site
 
-__all__ = ["Entry", "attach", "correct_estimate", "enter", "leave_to_stock", "republish", "settle"]
+__all__ = [
+    "Entry",
+    "Merger",
+    "Rewrite",
+    "Schedule",
+    "Site",
+    "attach",
+    "correct_estimate",
+    "enter",
+    "leave_to_stock",
+    "republish",
+    "require_in_step",
+    "settle",
+]

@@ -21,6 +21,8 @@ class Block:
     length: sympy.Expr
     dtype: torch.dtype
     device: str
+    rises_to: sympy.Expr | None = None
+    """If it holds the ends of groups, the last."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +51,18 @@ class Buffers(dict[str, torch.Tensor]):
         block = self._blocks[name]
         length = hint(block.length)
         generator = torch.Generator(block.device).manual_seed(zlib.crc32(name.encode()))
-        if block.dtype.is_floating_point:
+        if block.rises_to is not None:
+            ends = torch.rand(length, generator=generator, device=block.device).double().add_(0.5).cumsum(0)
+            memory = (ends / ends[-1] * hint(block.rises_to)).round()
+        elif block.dtype.is_floating_point or block.dtype == torch.int8:
             dtype = block.dtype if block.dtype in FLOATS else torch.float16
             memory = torch.full((length,), math.nan, dtype=dtype, device=block.device)
             if name not in self._outputs:
                 self._fill(memory, generator)
             if name in self._positive:
                 memory.abs_().add_(0.25)
+            if block.dtype == torch.int8:
+                memory.mul_(4).round_().nan_to_num_(127)
         else:
             memory = torch.empty(length, dtype=torch.uint8, device=block.device).random_(
                 2, generator=generator
@@ -66,10 +73,10 @@ class Buffers(dict[str, torch.Tensor]):
         size, stride = ([hint(value) for value in values] for values in (view.size, view.stride))
         return self[view.buffer].as_strided(size, stride, hint(view.offset))
 
-    def with_copy_of(self, name: str) -> "Buffers":
-        """The same memory, apart from one buffer."""
+    def with_copies_of(self, names: Collection[str]) -> "Buffers":
+        """The same memory, apart from these buffers."""
         other = Buffers(self._blocks, self._fill, self._positive, self._outputs)
-        other.update({**self, name: self[name].clone()})
+        other.update(self | {name: self[name].clone() for name in names})
         return other
 
 

@@ -1,23 +1,22 @@
-"""One op on its way to a decision."""
+"""One site on its way to a decision."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-
-from torch._inductor.codegen.wrapper import pexpr
+from collections.abc import Iterator, Sequence
 
 from inductor_ext import _failure
-from inductor_ext._sizes import Values, assuming
-from inductor_ext.report import Decision
+from inductor_ext._sizes import Values, assuming, hint
 from inductor_ext.templates.strategy import Refusal
 
-from . import dispatch, probes
+from . import dispatch, probes, trial
 from .ledger import Entry
-from .race import Outcome
+from .race import Outcome, Rival
 from .rank import Choice, rank
 from .site import Site
 from .trial import Rivals
+
+APART = "separate kernels"
 
 
 def reason_for(error: Exception) -> str:
@@ -30,6 +29,8 @@ class Heat:
 
     rivals: Rivals
     sizes: Values
+    members: Sequence["Case"] = ()
+    """Those that were decided for the parts of a merged site."""
     outcome: Outcome | None = None
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     """Of the strategies, once the choices are ranked."""
@@ -39,6 +40,11 @@ class Heat:
         with assuming(self.sizes):
             choices, self.refusals = rank(self.rivals.site)
         return choices
+
+    @property
+    def rival(self) -> Rival:
+        with assuming(self.sizes):
+            return rival_for(self.rivals, self.members)
 
     @property
     def favourite(self) -> Choice:
@@ -77,7 +83,11 @@ class Case:
     """Why the op stays with stock, if no race is the reason."""
     choice: Choice | None = None
     """What is to be installed."""
-    by_size: dict[str, str] = dataclasses.field(default_factory=dict)
+    branches: list[tuple[int, Choice | None]] = dataclasses.field(default_factory=list)
+    """The winner from each amount of work on. None stands for stock."""
+    members: Sequence["Case"] = ()
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Why rewrites were not kept."""
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -87,11 +97,11 @@ class Case:
             self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
-        self.excuse, self.choice, self.by_size = reason_for(error), None, {}
+        self.excuse, self.choice, self.branches = reason_for(error), None, []
 
     def heat_at(self, sizes: Values) -> Heat:
         assert self.own
-        return Heat(self.own.rivals, sizes) if sizes else self.own
+        return Heat(self.own.rivals, sizes, self.members) if sizes else self.own
 
     def follow(self, leader: "Case") -> None:
         """Take the outcomes of an equal site."""
@@ -104,38 +114,28 @@ class Case:
         site, heats = self.site, self.heats
         winners = [(probes.work(site, heat.sizes), heat.winners_name) for heat in heats]
         branches = [(least, heats[i].winner) for i, least in dispatch.thresholds(winners).items()]
-        if len(branches) == 1:
-            self.choice = branches[0][1]
-            return
-        self.choice = dispatch.Dispatch(self.own.rivals, branches)
-        work = pexpr(site.work)
-        sizes = [f"{work} < {branches[1][0]}", *(f"{work} >= {least}" for least, _ in branches[1:])]
-        names = [choice.name if choice else site.stock_name for _, choice in branches]
-        self.by_size = dict(zip(sizes, names, strict=True))
+        if self.members and (lost := next((heat for heat in heats if not heat.winner), None)):
+            raise Refusal(lost.outcome.reason if lost.outcome else "it was not raced")
+        self.choice = branches[0][1] if len(branches) == 1 else dispatch.Dispatch(self.own.rivals, branches)
+        self.branches = branches
 
-    def decision(self) -> Decision:
-        """With dynamic sizes, all but `by_size` is for those of the call being compiled."""
-        site, stock = self.site, self.site.stock_name if self.site else "stock"
-        heat = self.own if self.own and self.own.outcome else next(iter(self.heats), None)
-        outcome = (
-            heat.outcome if heat and heat.outcome and not self.excuse else Outcome(None, self.excuse or "")
-        )
-        times = dict(outcome.times)
-        ours = times.get(outcome.winner or "", min((t for n, t in times.items() if n != stock), default=0))
-        return Decision(
-            op=self.entry.op,
-            problem=self.entry.summary,
-            winner=outcome.winner or stock,
-            ours=outcome.winner is not None,
-            reason=outcome.reason,
-            fused=site.fused(self.choice.with_prologue) if site and self.choice and outcome.winner else (),
-            times=times,
-            refusals={
-                **(site.refusals if site else {}),
-                **({**self.own.refusals, **self.own.rivals.refusals} if self.own else {}),
-                **outcome.refusals,
-            },
-            source=self.entry.source,
-            margin=round(times[stock] / ours, 3) if ours else None,
-            by_size=self.by_size,
-        )
+    def as_rival(self) -> Rival:
+        """What runs at the sizes that are assumed now."""
+        assert self.site and self.own
+        rivals, work = self.own.rivals, hint(self.site.work)
+        choice = next((choice for least, choice in reversed(self.branches) if work >= least), None)
+        if choice is None:
+            return rival_for(rivals, ())
+        return Rival(choice.name, choice.name, choice.config.cycles, functools.partial(rivals.of, choice))
+
+
+def rival_for(rivals: Rivals, members: Sequence[Case]) -> Rival:
+    site = rivals.site
+    if not members:
+        return Rival(site.stock_name, "", site.problem.stock_cycles(site.epilogue), lambda: rivals.stock)
+    parts = [member.as_rival() for member in members]
+    cycles = sum(part.cycles for part in parts) + site.cycles_around
+    if not any(part.recipe for part in parts):
+        return Rival(site.stock_name, "", cycles, lambda: rivals.stock)
+    recipe = " then ".join(part.recipe for part in parts)
+    return Rival(APART, recipe, cycles, lambda: trial.apart(site, APART, [part.generate() for part in parts]))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -26,7 +26,9 @@ class Kernel:
     extents: tuple[sympy.Expr, ...]
     """The last arguments: a template's grid, or the sizes of a pointwise kernel's loops."""
     overwrites: Mapping[str, str]
-    """Each output that takes an input's memory, with that input."""
+    """Each tensor that lies in another's memory, with that other."""
+    overlaps: bool = False
+    """Whether it is launched before the kernel ahead of it has ended."""
     origin: Any = dataclasses.field(default=None, repr=False, compare=False)
     """What Inductor's `define_kernel` takes to put it into the graph's code."""
 
@@ -66,28 +68,43 @@ class LibraryCall:
 @dataclasses.dataclass(frozen=True)
 class Contender:
     name: str
-    kernels: tuple[Kernel, ...]
-    vendor_call: LibraryCall | None = None
-    """It runs before the kernels."""
-    feeders: tuple[Kernel, ...] = ()
-    """They run first of all."""
+    steps: tuple[Kernel | LibraryCall, ...]
+
+    @staticmethod
+    def of(name: str, steps: Iterable[Kernel | LibraryCall]) -> "Contender":
+        """Where a step works in place, the later ones are told where its result is."""
+        homes: dict[str, str] = {}
+        moved: list[Kernel | LibraryCall] = []
+        for step in steps:
+            if isinstance(step, Kernel):
+                homes |= {output: homes.get(source, source) for output, source in step.overwrites.items()}
+                moved.append(
+                    dataclasses.replace(step, overwrites={n: homes[n] for n in step.tensors if n in homes})
+                )
+            else:
+                views = (dataclasses.replace(v, buffer=homes.get(v.buffer, v.buffer)) for v in step.operands)
+                moved.append(dataclasses.replace(step, operands=tuple(views)))
+        return Contender(name, tuple(moved))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def library_calls(self) -> list[LibraryCall]:
+        return [step for step in self.steps if isinstance(step, LibraryCall)]
 
     @property
     def sources(self) -> list[str]:
-        return [kernel.source for kernel in self.feeders + self.kernels]
+        return [kernel.source for kernel in self.kernels]
 
     @property
     def buffer_names(self) -> set[str]:
-        call = self.vendor_call
-        names = {view.buffer for view in (*call.operands, call.result)} if call else set()
-        return names.union(*({*k.tensors, *k.memory} for k in self.feeders + self.kernels))
+        names = {view.buffer for call in self.library_calls for view in (*call.operands, call.result)}
+        return names.union(*({*kernel.tensors, *kernel.memory} for kernel in self.kernels))
 
     def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
-        for feeder in self.feeders:
-            buffers.update({name: buffers[source] for name, source in feeder.overwrites.items()})
-        call = [self.vendor_call] if self.vendor_call else []
-        steps: list[Kernel | LibraryCall] = [*self.feeders, *call, *self.kernels]
-        launches = [step.bind(built, buffers) for step in steps]
+        launches = [step.bind(built, buffers) for step in self.steps]
         return lambda: [launch() for launch in launches]
 
     def home(self, name: str) -> str:

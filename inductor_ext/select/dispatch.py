@@ -9,21 +9,23 @@ else:
     pointwise.run(...)
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from torch._inductor import ir
+from torch._inductor.codegen.common import WorkspaceArg
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import WrapperLine, pexpr
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from inductor_ext.templates.kernel import TemplateKernel
-from inductor_ext.templates.strategy import Refusal
 
 from .contender import Contender, Kernel
 from .rank import Choice
@@ -56,8 +58,6 @@ class Dispatch(Choice):
             (least, None if choice is main else rivals.of(choice) if choice else rivals.stock)
             for least, choice in reversed(branches)
         ]
-        if any(kernel.workspaces for _, contender in calls if contender for kernel in contender.kernels):
-            raise Refusal("at some sizes a kernel with a workspace is best, and that cannot be a branch")
         self.kernel_class = functools.partial(_Branching, _Branches(main.site, calls))
 
 
@@ -88,7 +88,11 @@ class _Branches:
 
     def _call(self, contender: Contender) -> None:
         """Our outputs are allocated by now. Stock's kernels may need the bare product as well."""
-        wrapper, node, library = V.graph.wrapper_code, self.site.buffer, contender.vendor_call
+        wrapper, node, library = (
+            V.graph.wrapper_code,
+            self.site.buffer,
+            next(iter(contender.library_calls), None),
+        )
         product, stored = node.get_name(), [store.buffer for store in self.site.epilogue.stores]
         heir = next((name for name in stored if name != product == contender.home(name)), None)
         extra = product in contender.buffer_names and product not in stored
@@ -116,13 +120,33 @@ def _alias(buffer: ir.Buffer, memory: str) -> str:
 
 def _launch(kernel: Kernel) -> None:
     name = TritonScheduling(V.graph.scheduler).define_kernel(*kernel.origin)
-    numbers = [*kernel.sizes, *kernel.extents]
-    V.graph.wrapper_code.generate_kernel_call(
-        name,
-        [*kernel.memory, *numbers],
-        arg_types=[*map(V.graph.get_dtype, kernel.memory), *map(type, numbers)],
-        triton_meta=kernel.origin[-1].triton_meta,
-    )
+    generated = kernel.origin[-1]
+    spaces = generated.args.workspace_args
+    with _unplanned(spaces):
+        V.graph.wrapper_code.generate_kernel_call(
+            name,
+            [*kernel.memory, *kernel.sizes, *(space.outer_name for space in spaces), *kernel.extents],
+            arg_types=[
+                *map(V.graph.get_dtype, kernel.memory),
+                *map(type, kernel.sizes),
+                *(space.dtype for space in spaces),
+                *map(type, kernel.extents),
+            ],
+            triton_meta=generated.triton_meta,
+        )
+
+
+@contextlib.contextmanager
+def _unplanned(workspaces: Sequence[WorkspaceArg]) -> Iterator[None]:
+    """Inductor would hand a workspace's memory on to code that also runs when its branch has not."""
+    wrapper = V.graph.wrapper_code
+    for space in workspaces:
+        wrapper.writeline(
+            wrapper.make_allocation(space.outer_name, space.device, space.dtype, (space.count,), (1,))
+        )
+    yield
+    for space in workspaces:
+        wrapper.writeline(f"del {space.outer_name}")
 
 
 class _Branching(TemplateKernel):
@@ -131,4 +155,6 @@ class _Branching(TemplateKernel):
         self._branches = branches
 
     def call_kernel(self, *args: Any, **kwargs: Any) -> None:
-        self._branches.write(functools.partial(super().call_kernel, *args, **kwargs))
+        call = functools.partial(super().call_kernel, *args, **kwargs)
+        with mock.patch.object(self, "workspace_arg", None):
+            self._branches.write(_unplanned(self.args.workspace_args)(call))

@@ -31,7 +31,7 @@ def like_the_vendors(site: Site) -> Site:
 def _vendor_rounds(site: Site) -> bool:
     """Whether it is blind to a change in the weights that TF32 cannot hold."""
     call = trial.library_call(site.buffer)
-    blocks = trial.blocks(Contender(site.entry.vendor, (), call))
+    blocks = trial.blocks(site, Contender(site.entry.vendor, (call,)))
     with unset_fake_temporarily(), torch.no_grad():
         buffers = Buffers(blocks, exactly_summable(hint(site.problem.depth)), ())
         launch = call.bind({}, buffers)

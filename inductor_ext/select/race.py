@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -36,40 +36,50 @@ class Outcome:
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def by_estimate(site: Site, choice: Choice) -> Outcome:
+@dataclasses.dataclass(frozen=True)
+class Rival:
+    """What our choices must beat: stock, or for a merged site the best that was found for its parts."""
+
+    name: str
+    recipe: str
+    """Tells it from other rivals for equal sites."""
+    cycles: float
+    generate: Callable[[], Contender]
+
+
+def by_estimate(site: Site, choice: Choice, rival: Rival) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
-    share = choice.config.cycles / site.problem.stock_cycles(site.epilogue)
-    if share < 1 - _MODEL_MARGIN:
-        return Outcome(choice.name, f"estimated faster than {site.stock_name}")
+    if choice.config.cycles < (1 - _MODEL_MARGIN) * rival.cycles:
+        return Outcome(choice.name, f"estimated faster than {rival.name}")
     return Outcome(None, "no clear gain by the cost model")
 
 
-def foregone(site: Site, best: Choice) -> Outcome | None:
+def foregone(site: Site, best: Choice, rival: Rival) -> Outcome | None:
     """The outcome, if it takes no kernel to find it."""
     if not _target.may_time():
-        outcome = by_estimate(site, best)
+        outcome = by_estimate(site, best, rival)
         must_verify = outcome.winner and _target.current is _target.Target.GPU
         return None if must_verify else outcome
-    if config.effort == "quick" and not _target.forced():
+    if config.effort == "quick" and not _target.forced() and not site.members:
         reason = site.problem.why_no_win(site.epilogue)
         return Outcome(None, f"not tuned: {reason}") if reason else None
     return None
 
 
 class Race:
-    def __init__(self, rivals: trial.Rivals, choices: Sequence[Choice]) -> None:
-        self._rivals, self._site, self._stock = rivals, rivals.site, rivals.stock
+    def __init__(self, rivals: trial.Rivals, choices: Sequence[Choice], rival: Rival) -> None:
+        self._rivals, self._site, self._stock, self._estimate = rivals, rivals.site, rivals.stock, rival
         self._choices = {choice.name: choice for choice in choices}
         self._timed = list(filter(self._exists, self._choices)) if _target.may_time() else []
+        self._rival = rival.generate() if self._timed else self._stock
 
     @property
     def sources(self) -> list[str]:
         """Of the kernels that are sure to run."""
         names = self._timed or itertools.islice(filter(self._exists, self._choices), 1)
-        return [
-            source for contender in (self._stock, *map(self._ours, names)) for source in contender.sources
-        ]
+        contenders = self._stock, self._rival, *map(self._ours, names)
+        return [source for contender in contenders for source in contender.sources]
 
     def _exists(self, name: str) -> bool:
         return self._rivals.can_generate(self._choices[name])
@@ -78,7 +88,7 @@ class Race:
         return self._rivals.of(self._choices[name])
 
     def run(self, built: Built) -> Outcome:
-        if failure := built.failure(self._stock.sources):
+        if failure := built.failure(self._stock.sources + self._rival.sources):
             raise failure
         errors: dict[str, Exception] = {}
 
@@ -94,7 +104,11 @@ class Race:
         # Choices are in the cost model's order, which decides among those too close to tell apart.
         tie = min((times[name] for name in timed), default=0) * (1 + _TIE)
         for name in filter(builds, sorted(self._choices, key=lambda name: max(times.get(name, 0), tie))):
-            verdict = self._judge(name, timings) if timings else by_estimate(self._site, self._choices[name])
+            verdict = (
+                self._judge(name, timings)
+                if timings
+                else by_estimate(self._site, self._choices[name], self._estimate)
+            )
             if verdict.winner is None:
                 outcome = outcome if outcome.times else dataclasses.replace(verdict, times=times)
             elif (check := Check.of(self._site, self._ours(name), self._stock)).passes(built):
@@ -116,48 +130,56 @@ class Race:
         return timing.cold if self._site.weights_are_cold else timing.warm
 
     def _judge(self, name: str, timings: Mapping[str, timer.Timing]) -> Outcome:
-        ours, stock = timings[name], timings[self._stock.name]
-        share = self._gpu(ours) / self._gpu(stock)
-        speed = f"{1 / share:.2f}x {self._stock.name}"
+        ours, rival = timings[name], timings[self._rival.name]
+        share = self._gpu(ours) / self._gpu(rival)
+        speed = f"{1 / share:.2f}x {self._rival.name}"
+        # A merged site with dynamic sizes must win at all of them, so a tie is enough at each.
+        limit = 1 + _TIE if self._site.members and self._site.dynamic else 1 - _NOISE
         if _target.forced():
             return Outcome(name, f"forced, at {speed}")
-        if share > 1 - _NOISE:
+        if share > limit:
             return Outcome(None, f"our best ran at {speed}")
-        if self._gpu(ours) > (1 - _NOISE) * self._in_a_graph(self._gpu(stock), self._ours(name)):
+        if self._gpu(ours) > limit * self._in_a_graph(self._gpu(rival), self._ours(name)):
             return Outcome(None, f"our best ran at {speed}, which CUDA graphs would undo")
-        if ours.warm > stock.warm or ours.cold > stock.cold:
+        if max(ours.warm / rival.warm, ours.cold / rival.cold) > max(1, limit):
             return Outcome(
                 None, "our best wins only with the weights in, or only with them out of, the L2 cache"
             )
         # Without CUDA graphs, a small kernel takes as long as its launch.
-        if ours.host > max(self._gpu(stock), stock.host):
+        if ours.host > max(self._gpu(rival), rival.host):
             return Outcome(None, "our best takes longer to launch than stock takes")
         return Outcome(name, speed)
 
-    def _in_a_graph(self, stock_time: float, ours: Contender) -> float:
-        """Stock's time without the gaps between launches that ours does not have."""
-        extra = len(self._stock.sources) + (self._stock.vendor_call is not None) - len(ours.sources)
+    def _in_a_graph(self, rivals_time: float, ours: Contender) -> float:
+        """The rival's time without the gaps between launches that ours does not have."""
+        extra = len(self._rival.steps) - len(ours.steps)
         # cuDNN's larger kernels come after a memset.
-        hidden = min(_GAP, 0.05 * stock_time) if self._stock.name.startswith("cuDNN") else 0
-        return stock_time - min(extra * _GAP, 0.2 * stock_time) - hidden
+        convolves = any(call.function == "convolution" for call in self._rival.library_calls)
+        return rivals_time - min(extra * _GAP, 0.2 * rivals_time) - convolves * min(_GAP, 0.05 * rivals_time)
 
     def _time(self, names: Sequence[str], built: Built) -> dict[str, timer.Timing]:
-        problem = self._site.problem
-        contenders = [self._stock, *map(self._ours, names)]
-        buffers = Buffers(trial.blocks(*contenders), lifelike(hint(problem.depth)), self._site.per_column)
-        self._stock.bind(built, buffers)  # makes the buffers, so that the copies share them
+        site, problem = self._site, self._site.problem
+        others = {contender.name: contender for contender in (self._stock, self._rival)}
+        contenders = [*others.values(), *map(self._ours, names)]
+        buffers = Buffers(trial.blocks(site, *contenders), lifelike(hint(problem.depth)), site.positive)
+        for contender in contenders:  # makes the buffers, so that the copies share them
+            contender.bind(built, buffers)
         copies, evict = [buffers], None
-        held, l2 = real_name(problem.weights.buffer), problem.device.l2_bytes
-        weights = buffers[held]
-        if weights.nbytes <= l2 and sum(memory.nbytes for memory in buffers.values()) <= 2 * l2:
-            copies += [buffers.with_copy_of(held) for _ in range(timer.MOST_LAUNCHES)]
-            evict = torch.zeros(l2 // 2, dtype=torch.float32, device=weights.device).max
+        held, l2 = {real_name(weights.buffer) for weights in problem.all_weights}, problem.device.l2_bytes
+        if (
+            sum(buffers[name].nbytes for name in held) <= l2
+            and sum(m.nbytes for m in buffers.values()) <= 2 * l2
+        ):
+            copies += [buffers.with_copies_of(held) for _ in range(timer.MOST_LAUNCHES)]
+            evict = torch.zeros(l2 // 2, dtype=torch.float32, device=site.node.get_device()).max
         rivals = {
             contender.name: [contender.bind(built, copy) for copy in copies] for contender in contenders
         }
-        timings = timer.measure(rivals, evict, _HEAT_ROUNDS)
-        finalists = [self._stock.name, *sorted(names, key=lambda name: self._gpu(timings[name]))[:_FINALISTS]]
-        final = timer.measure({name: rivals[name] for name in finalists}, evict, _FINAL_ROUNDS)
+        overlaps = any(kernel.overlaps for contender in contenders for kernel in contender.kernels)
+        measure = timer.measure_apart if overlaps else timer.measure
+        timings = measure(rivals, evict, _HEAT_ROUNDS)
+        finalists = [*others, *sorted(names, key=lambda name: self._gpu(timings[name]))[:_FINALISTS]]
+        final = measure({name: rivals[name] for name in finalists}, evict, _FINAL_ROUNDS)
         # The clock may have drifted between the two, and the finalists show how far.
         before, after = (sum(self._gpu(heat[name]) for name in finalists) for heat in (timings, final))
         return {name: final.get(name, timing.scaled(after / before)) for name, timing in timings.items()}

@@ -25,7 +25,7 @@ class Choice(TritonTemplateCaller):
 
     def __init__(self, site: Site, strategy: str, config: Config, with_prologue: bool = False) -> None:
         # The direct base class would want a benchmark request for the kernel without its epilogue.
-        ir.ChoiceCaller.__init__(self, config.name, site.operands, site.buffer.layout, config.name)
+        ir.ChoiceCaller.__init__(self, config.name, site.buffer.inputs, site.buffer.layout, config.name)
         self.site, self.strategy, self.config, self.with_prologue = site, strategy, config, with_prologue
         self.mutated_inputs = self.allowed_prologue_inps = None
 
@@ -48,6 +48,8 @@ def _suits(config: Config, site: Site) -> bool:
 
 def _choices(site: Site, strategy: str, config: Config) -> list[Choice]:
     """The config as it is, and with the site's prologue inside if it can take that."""
+    if site.rewrites:
+        config = dataclasses.replace(config, name=f"{config.name} with {', '.join(site.rewrites)}")
     if not (site.prologue and config.takes_prologue):
         return [Choice(site, strategy, config)]
     cycles = config.cycles - site.prologue.saving(config, site.problem.output, site.problem.device)

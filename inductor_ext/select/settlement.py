@@ -2,77 +2,126 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
 from inductor_ext import _compat, _target
-from inductor_ext.report import Decision
 from inductor_ext.templates.strategy import Refusal
 
-from . import ledger, memory, precision, probes, record, store, tuning
-from .case import Case, Heat
-from .planner import Planner
+from . import decisions, ledger, memory, merging, planner, precision, probes, record, store, tuning
+from .build import Built
+from .case import Case, Heat, reason_for
+from .progress import Progress
+from .schedule import Schedule
 from .trial import Rivals
 
 
-def settle(scheduler: Scheduler) -> None:
+def settle(scheduler: Scheduler, rewrites: Sequence[merging.Rewrite]) -> None:
     book, start = ledger.take(), time.perf_counter()
     computed = {name for kernel in scheduler.nodes for name in kernel.get_buffer_names()}
-    cases = {name: Case(entry) for name, entry in book.entries.items() if name in computed}
+    ops = {name: Case(entry) for name, entry in book.entries.items() if name in computed}
     try:
-        decisions = _decide(scheduler, cases) if cases else []
+        cases = _decide(scheduler, ops, rewrites) if ops else []
+        made = {id(op): decision for case in cases for op, decision in decisions.of(case)}
     except Exception as error:
-        for name, case in cases.items():
-            cases[name] = Case(case.entry)
-            cases[name].give_up(error)
-        decisions = [case.decision() for case in cases.values()]
-    if winners := [case.choice for case in cases.values() if case.choice]:
+        ops = {name: Case(case.entry, excuse=reason_for(error)) for name, case in ops.items()}
+        cases, made = [], {id(op): decision for case in ops.values() for op, decision in decisions.of(case)}
+    if winners := [case.choice for case in cases if case.choice]:
         for winner in winners:
             winner.site.install(winner, winner.with_prologue)
         memory.note_change()
         scheduler.nodes = scheduler.topological_sort_schedule(scheduler.nodes)
-    share = round((time.perf_counter() - start) / max(len(decisions), 1), 3)
-    record.publish([*book.decisions, *(dataclasses.replace(d, tuning_seconds=share) for d in decisions)])
+    share = round((time.perf_counter() - start) / max(len(ops), 1), 3)
+    timed = (dataclasses.replace(made[id(op)], tuning_seconds=share) for op in ops.values())
+    record.publish([*book.decisions, *timed])
 
 
-def _decide(scheduler: Scheduler, cases: Mapping[str, Case]) -> list[Decision]:
-    """Leaves the schedule as it is, so that all of this can fail."""
-    _plan(scheduler, cases)
-    groups = _equal(cases.values())
+def _decide(scheduler: Scheduler, ops: Mapping[str, Case], rewrites: Sequence[merging.Rewrite]) -> list[Case]:
+    """Each op, then each rewrite in turn. Leaves the scheduler as it is, so that all of this can fail."""
+    schedule, built = Schedule(scheduler), Built()
+    cases = _plan(scheduler, schedule, ops)
+    with Progress() as progress:
+        _race(list(ops.values()), built, progress)
+        for rewrite in rewrites:
+            merged = _propose(rewrite, cases, schedule)
+            _race(merged, built, progress)
+            for case in merged:
+                if case.choice:
+                    cases = _adopt(case, cases)
+                else:
+                    _reject(case, schedule)
+    return cases
+
+
+def _race(cases: Sequence[Case], built: Built, progress: Progress) -> None:
+    groups = _equal(cases)
     for leader, *_ in groups:
         with leader.attempt():
             leader.heats = _heats(leader)
-    tuning.decide([heat for leader, *_ in groups for heat in leader.heats])
+    tuning.decide([heat for leader, *_ in groups for heat in leader.heats], built, progress)
     for leader, *others in groups:
         for case in others:
             case.follow(leader)
-    for case in _open(cases.values()):
+    for case in _open(cases):
         with case.attempt():
             case.conclude()
-    return [case.decision() for case in cases.values()]
 
 
 def _open(cases: Iterable[Case]) -> list[Case]:
     return [case for case in cases if case.excuse is None]
 
 
-def _plan(scheduler: Scheduler, cases: Mapping[str, Case]) -> None:
+def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, Case]) -> list[Case]:
+    """The cases, from the last to the first."""
     if V.graph.fx_wrapper:
         raise Refusal("our kernels cannot be launched from an FX wrapper")
     if _compat.spans_streams_or_pools(scheduler):
         raise Refusal("the graph uses several streams or memory pools")
-    planner = Planner(scheduler)
-    names = planner.last_to_first(cases)
+    names = sorted(ops, key=lambda name: -schedule.position[schedule.writer[name]])
     for name in names:
-        with (case := cases[name]).attempt():
-            case.site = planner.plan(name, case.entry)
-    for case in (cases[name] for name in names):
+        with (case := ops[name]).attempt():
+            case.site = planner.plan(schedule, name, case.entry)
+    for case in (ops[name] for name in names):
         with case.attempt():
             if case.site:
-                case.site = precision.like_the_vendors(planner.with_prologue(case.site))
+                case.site = precision.like_the_vendors(planner.with_prologue(schedule, case.site))
                 case.own = Heat(Rivals(case.site), {})
+    return [ops[name] for name in names]
+
+
+def _propose(rewrite: merging.Rewrite, cases: Sequence[Case], schedule: Schedule) -> list[Case]:
+    free, merged = {id(case.site): case for case in cases if case.site and case.own}, []
+    while free:
+        case = free.pop(next(iter(free)))
+        assert case.site
+        try:
+            if merger := rewrite.propose(
+                case.site, [other.site for other in free.values() if other.site], schedule
+            ):
+                site = merging.merge(rewrite.NAME, merger, schedule)
+                members = [*(free.pop(id(member)) for member in site.members[:-1]), case]
+                merged.append(
+                    Case(site.entry, site, Heat(Rivals(site), {}, members), members=members, notes=case.notes)
+                )
+                schedule.claim(site.kernels)
+        except Exception as error:
+            case.notes[rewrite.NAME] = reason_for(error)
+    return merged
+
+
+def _adopt(merged: Case, cases: list[Case]) -> list[Case]:
+    *others, last = map(id, merged.members)
+    return [merged if id(case) == last else case for case in cases if id(case) not in others]
+
+
+def _reject(merged: Case, schedule: Schedule) -> None:
+    assert merged.site
+    merged.notes[merged.site.rewrite] = merged.excuse or ""
+    schedule.release(merged.site.kernels)
+    for member in merged.site.members:
+        schedule.claim(member.kernels)
 
 
 def _equal(cases: Iterable[Case]) -> list[list[Case]]:
@@ -81,7 +130,7 @@ def _equal(cases: Iterable[Case]) -> list[list[Case]]:
         with case.attempt():
             assert case.site and case.own
             fingerprint = store.fingerprint(case.site, case.own.rivals.of(case.own.favourite))
-            groups.setdefault(fingerprint, []).append(case)
+            groups.setdefault(fingerprint + case.own.rival.recipe, []).append(case)
     return list(groups.values())
 
 

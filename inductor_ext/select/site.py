@@ -9,7 +9,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode
 from torch._inductor.select_algorithm import TritonTemplateCaller
 from torch._inductor.virtualized import V
 
-from inductor_ext._sizes import plain
+from inductor_ext._sizes import hint, plain
 from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.matrix import ROWS
 from inductor_ext.templates.prologue import Prologue
@@ -34,15 +34,20 @@ class Site:
     """A pointwise kernel that computes the first operand. A choice may take it in, or run after it."""
     prologue: Prologue | None = None
     """The feeder's code."""
+    rewrite: str = ""
+    """The name of the one that merged `members`, and kernels `before` and `after` them, into this site."""
+    members: tuple["Site", ...] = ()
+    before: tuple[BaseSchedulerNode, ...] = ()
+    after: tuple[BaseSchedulerNode, ...] = ()
+
+    @property
+    def rewrites(self) -> list[str]:
+        inner = [name for member in self.members for name in member.rewrites]
+        return list(dict.fromkeys(filter(None, [*inner, self.rewrite])))
 
     @property
     def buffer(self) -> ir.Buffer:
         return self.node.node
-
-    @property
-    def operands(self) -> list[ir.IRNode]:
-        # Stock passes a bias even when it is not read, and passes it first.
-        return self.buffer.inputs[-len(self.problem.inputs) :]
 
     @functools.cached_property
     def work(self) -> sympy.Expr:
@@ -59,25 +64,36 @@ class Site:
         return first + " + pointwise" * (len(self.kernels) > 1 or self.feeder is not None)
 
     @property
-    def weights_are_cold(self) -> bool:
-        """A model's parameters come from memory. What the graph has just computed is still in L2."""
-        name = self.problem.weights.buffer
-        return name in V.graph.graph_inputs or name in V.graph.constants
+    def cycles_around(self) -> float:
+        """An estimate for the kernels `before` and `after` the members, which memory bounds."""
+        cycles = 0.0
+        for kernel in (*self.before, *self.after):
+            names = {dep.name for dep in kernel.read_writes.reads_and_writes()}
+            moved = sum(hint(V.graph.get_numel(name)) * V.graph.get_dtype(name).itemsize for name in names)
+            cycles += self.problem.device.cycles_to_move(moved)
+        return cycles
 
     @property
-    def per_column(self) -> set[str]:
-        """The buffers that hold one value for each column, such as a batch norm's variance."""
+    def weights_are_cold(self) -> bool:
+        """A model's parameters come from memory. What the graph has just computed is still in L2."""
+        names = [weights.buffer for weights in self.problem.all_weights]
+        return all(name in V.graph.graph_inputs or name in V.graph.constants for name in names)
+
+    @property
+    def positive(self) -> set[str]:
+        """The buffers that hold scales, or one value for each column, such as a batch norm's variance."""
         loads = [*self.epilogue.loads, *(self.prologue.work.loads if self.prologue else ())]
         operands = {operand.buffer for operand in self.problem.inputs.values()}
-        return {load.buffer for load in loads if not load.index.has(ROWS)} - operands
+        own = {load.buffer for load in loads if not load.index.has(ROWS)} - operands
+        return own.union((scale.buffer for scale in self.problem.scales), *(m.positive for m in self.members))
 
     def fused(self, with_prologue: bool) -> tuple[str, ...]:
+        if self.members:
+            inner = [name for member in self.members for name in member.fused(False)]
+            last = op_names([node for kernel in self.after for node in kernel.get_nodes()], self.node)
+            return tuple(dict.fromkeys([*inner, *last]))
         first = op_names(self.feeder.get_nodes()) if self.feeder and with_prologue else ()
         return first + op_names([step.node for step in self.epilogue.steps], self.node)
-
-    def _taken_in(self, with_prologue: bool) -> list[BaseSchedulerNode]:
-        first = self.prologue.part.steps if self.prologue and with_prologue else ()
-        return [step.node for step in (*first, *self.epilogue.steps)]
 
     def install(self, choice: TritonTemplateCaller, with_prologue: bool) -> None:
         """Put `choice` in the place of `kernels`. The caller sorts the schedule afterwards."""
@@ -85,13 +101,20 @@ class Site:
         with ir.IRNode.current_origins(self.buffer.origins):
             template = choice.output_node().data.data
         template.origin_node = self.buffer.origin_node
-        gone = [*self.kernels[1:], *[self.feeder] * with_prologue]
+        gone = [*[self.feeder] * with_prologue, *self.kernels[1:]]
+        taken_in = [
+            *self.kernels[0].get_nodes()[1:],
+            *(node for kernel in gone for node in kernel.get_nodes()),
+        ]
         scheduler.nodes = [kernel for kernel in scheduler.nodes if kernel not in gone]
         position = scheduler.nodes.index(self.kernels[0])
         scheduler._replace_node(template, self.buffer, position, self.node)
         node = scheduler.nodes[position]
         node.add_fake_dep(self.node.read_writes.reads)  # some of them only keep an order
-        if taken_in := self._taken_in(with_prologue):
+        for member in taken_in:
+            if isinstance(member.node, ir.ExternKernelAlloc):  # its library would have made the buffer
+                member.node.should_allocate = lambda: True
+        if taken_in:
             # The template comes first, so that Inductor leaves all the others for it to generate.
             fused = FusedSchedulerNode(scheduler, [node, *taken_in])
             scheduler.nodes[position] = fused

@@ -21,13 +21,13 @@ def fingerprint(site: Site, ours: Contender) -> str:
     """Equal for equal sites: a kernel's source spells out the problem and epilogue, and names no buffer."""
     kernels = [
         (re.sub(r"\bindex=\d+", "", kernel.source), kernel.sizes, kernel.extents)  # of the device
-        for kernel in ours.feeders + ours.kernels
+        for kernel in ours.kernels
     ]
     return _cache.digest(kernels, site.stock_name, site.weights_are_cold, site.problem.device)
 
 
-def key(site: Site, ours: Contender) -> str:
-    """For the sizes that are assumed now."""
+def key(site: Site, ours: Contender, rival: str) -> str:
+    """For the sizes that are assumed now. `rival` says what must be beaten."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     vendor = (
         matmul.allow_fp16_reduced_precision_reduction,
@@ -37,7 +37,7 @@ def key(site: Site, ours: Contender) -> str:
     )
     sizes = [hint(size) for kernel in ours.kernels for size in kernel.sizes]
     settings = _cache.stamp(), _version.libraries(), vendor
-    return _cache.digest(fingerprint(site, ours), sizes, settings)
+    return _cache.digest(fingerprint(site, ours), sizes, settings, rival)
 
 
 def recall(key: str, choices: Sequence[Choice]) -> Outcome | None:

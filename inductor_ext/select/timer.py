@@ -6,6 +6,7 @@ while a turn is queued, so the host's speed shows in the host's time and nowhere
 """
 
 import dataclasses
+import functools
 import random
 import statistics
 import time
@@ -32,6 +33,10 @@ class Timing:
 
     def scaled(self, factor: float) -> "Timing":
         return Timing(self.warm * factor, self.cold * factor, self.host)
+
+    def less(self, other: "Timing") -> "Timing":
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        return Timing(*(max(whole - part, whole / 4) for whole, part in pairs))
 
 
 def measure(rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int) -> dict[str, Timing]:
@@ -61,6 +66,21 @@ def measure(rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds
         name: Timing(median[name, False] * per_launch, median[name, bool(evict)] * per_launch, host[name])
         for name in rivals
     }
+
+
+def measure_apart(
+    rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int
+) -> dict[str, Timing]:
+    """With an empty kernel after each launch. A kernel that overlapped with itself would look too good."""
+    spacer = functools.partial(torch.cuda._sleep, 0)
+
+    def spaced(launch: Launch) -> Launch:
+        return lambda: (launch(), spacer())
+
+    turns = {name: list(map(spaced, launches)) for name, launches in rivals.items()}
+    timings = measure(turns | {"": [spacer] * (MOST_LAUNCHES + 1)}, evict, rounds)
+    empty = timings.pop("")
+    return {name: timing.less(empty) for name, timing in timings.items()}
 
 
 def _queue(launches: Sequence[Launch]) -> tuple[torch.cuda.Event, torch.cuda.Event, float]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -60,23 +60,33 @@ class Rivals:
 def ours(choice: Choice) -> Contender:
     site = choice.site
     with _Generator.session(site) as generator:
-        feeders = (generator.pointwise(site.feeder),) if site.feeder and not choice.with_prologue else ()
-        kernel = generator.template(choice.make_kernel_render, site.node, [])
-        return Contender(choice.name, (kernel,), feeders=feeders)
+        feeders = [generator.pointwise(site.feeder)] if site.feeder and not choice.with_prologue else []
+        return Contender.of(
+            choice.name, [*feeders, generator.template(choice.make_kernel_render, site.node, [])]
+        )
 
 
 def stock(site: Site) -> Contender:
+    if site.members:
+        return apart(site, site.stock_name, list(map(stock, site.members)))
     own, *readers = site.kernels
     # As one branch of several it must leave its inputs alone, since their memory is planned for all.
     inputs = OrderedSet(dep.name for reader in readers if site.dynamic for dep in reader.read_writes.reads)
     spared = V.graph.never_reuse_buffers | (inputs - own.get_buffer_names())
     with _Generator.session(site) as generator, mock.patch.object(V.graph, "never_reuse_buffers", spared):
-        kernels = tuple(map(generator.pointwise, readers))
+        kernels = list(map(generator.pointwise, readers))
         if not site.node.is_template():
-            feeders = (generator.pointwise(site.feeder),) if site.feeder else ()
-            return Contender(site.stock_name, kernels, library_call(site.buffer), feeders)
+            feeders = [generator.pointwise(site.feeder)] if site.feeder else []
+            return Contender.of(site.stock_name, [*feeders, library_call(site.buffer), *kernels])
         first = generator.template(site.buffer.make_kernel_render, site.node, own.get_nodes()[1:])
-        return Contender(site.stock_name, (first, *kernels))
+        return Contender.of(site.stock_name, [first, *kernels])
+
+
+def apart(site: Site, name: str, members: Sequence[Contender]) -> Contender:
+    """A contender for each member of a merged site, with stock's kernels for the rest of it."""
+    with _Generator.session(site) as generator:
+        before, after = (list(map(generator.pointwise, kernels)) for kernels in (site.before, site.after))
+    return Contender.of(name, [*before, *(step for member in members for step in member.steps), *after])
 
 
 def view(node: ir.IRNode) -> View:
@@ -84,10 +94,16 @@ def view(node: ir.IRNode) -> View:
     return View(real_name(node.get_name()), tuple(layout.size), tuple(layout.stride), layout.offset)
 
 
-def blocks(*contenders: Contender) -> dict[str, Block]:
+def blocks(site: Site, *contenders: Contender) -> dict[str, Block]:
     names = sorted(set().union(*(contender.buffer_names for contender in contenders)))
     layouts = {name: V.graph.get_buffer(name).get_layout() for name in names}
-    return {name: Block(at.storage_size(), at.dtype, str(at.device)) for name, at in layouts.items()}
+    rising = (
+        {real_name(site.problem.offsets.buffer): site.problem.output.size[1]} if site.problem.offsets else {}
+    )
+    return {
+        name: Block(at.storage_size(), at.dtype, str(at.device), rising.get(name))
+        for name, at in layouts.items()
+    }
 
 
 def library_call(node: ir.ExternKernel) -> LibraryCall:
@@ -150,5 +166,6 @@ def _describe(source: str, schedule: Any, kernel: Any, extents: Iterable[Any]) -
         workspaces=tuple(Block(w.count, w.dtype, str(w.device)) for w in kernel.args.workspace_args),
         extents=tuple(map(plain, extents)),
         overwrites={real_name(b.other_names[-1]): real_name(b.other_names[0]) for b in shared},
+        overlaps=bool(kernel.triton_meta.get("launch_pdl")),
         origin=origin,
     )

@@ -11,19 +11,19 @@ from .progress import Progress
 from .race import Race
 
 
-def decide(heats: Sequence[Heat]) -> None:
+def decide(heats: Sequence[Heat], built: build.Built, progress: Progress) -> None:
     """Kernels compile while later ones are generated, and while earlier ones race."""
-    built, races = build.Built(), []
-    with Progress() as progress, build.unbundled():
+    races = []
+    with build.unbundled():
         for heat in progress.over(heats, "generating"):
             with heat.attempt():
-                site, best = heat.rivals.site, heat.favourite
-                heat.outcome = race.foregone(site, best)
+                site, best, rival = heat.rivals.site, heat.favourite, heat.rival
+                heat.outcome = race.foregone(site, best, rival)
                 if heat.outcome is None:
-                    key = store.key(site, heat.rivals.of(best))
+                    key = store.key(site, heat.rivals.of(best), rival.recipe)
                     heat.outcome = store.recall(key, heat.choices)
                 if heat.outcome is None:
-                    contest = Race(heat.rivals, heat.choices)
+                    contest = Race(heat.rivals, heat.choices, rival)
                     with unset_fake_temporarily():
                         built.start(contest.sources)
                     races.append((heat, key, contest))

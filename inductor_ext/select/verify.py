@@ -38,10 +38,10 @@ class Check:
         return Check(
             ours,
             stock,
-            trial.blocks(ours, stock),
+            trial.blocks(site, ours, stock),
             hint(site.problem.depth),
             site.problem.output.dtype,
-            positive=tuple(sorted(site.per_column)),
+            positive=tuple(sorted(site.positive)),
             written=tuple(name for kernel in site.kernels for name in kernel.get_buffer_names()),
             results=tuple(map(trial.view, stored)),
         )
@@ -49,8 +49,9 @@ class Check:
     def passes(self, built: Mapping[str, Any]) -> bool:
         fill = exactly_summable(self.depth)
         got, wanted = (Buffers(self.blocks, fill, self.positive, self.written) for _ in range(2))
-        self.ours.bind(built, got)()
-        self.stock.bind(built, wanted)()
+        ours, stock = self.ours.bind(built, got), self.stock.bind(built, wanted)
+        stock()
+        ours()  # last, since a kernel that overlaps counts on one between it and the making of its weights
         for result in self.results:
             at_home = dataclasses.replace(result, buffer=self.stock.home(result.buffer))
             if not _close(got.view(result), wanted.view(at_home), self.dtype):
@@ -65,7 +66,9 @@ def _close(got: torch.Tensor, wanted: torch.Tensor, product: torch.dtype) -> boo
         return all(_close(left, right, product) for left, right in halves)
     if not got.is_floating_point():
         return torch.equal(got, wanted)
-    tolerance = max(1e-4, *(2 * torch.finfo(dtype).eps for dtype in (got.dtype, product)))
+    tolerance = max(
+        1e-4, *(2 * torch.finfo(dtype).eps for dtype in (got.dtype, product) if dtype.is_floating_point)
+    )
     if got.itemsize == 1:
         got, wanted = got.half(), wanted.half()
     return torch.allclose(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -12,6 +12,8 @@ from torch._inductor.runtime import triton_helpers
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from inductor_ext.templates.parts.tiles import FAULT
+
 _cast, _dot, _binary = (
     InterpreterBuilder.cast_impl,
     InterpreterBuilder.create_dot,
@@ -94,6 +96,10 @@ _INSTRUCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _inline_asm(self: Any, asm: str, constraints: str, operands: list[TensorHandle], *_: Any) -> Any:
+    if FAULT in asm:
+        if operands[0].data.any():
+            raise RuntimeError("the kernel stopped on bad input")
+        return mock.Mock(get_result=lambda index: operands[0])
     result = TensorHandle(_INSTRUCTIONS[asm.split()[0]](operands[0].data), tl.float32)
     return mock.Mock(get_result=lambda index: result)
 

@@ -1,1 +1,1 @@
-"""Graph patterns, one module each."""
+"""Patterns in the graph or in the schedule, one module each."""

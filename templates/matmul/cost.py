@@ -13,7 +13,9 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 
 from inductor_ext._sizes import hint
 
+from ..device import LAUNCH, MEMORY_BYTES
 from ..epilogue import Epilogue
+from ..parts.split_k import MOST_SPLITS
 from ..tensor import ceil_div
 
 if TYPE_CHECKING:
@@ -21,10 +23,8 @@ if TYPE_CHECKING:
 
 LANES = 128  # float32 instructions that an SM issues in a cycle
 L2_BYTES = 52  # per SM and cycle
-MEMORY_BYTES = 16
 _EPILOGUE_BYTES = 200
 LOAD_LATENCY = 750
-LAUNCH = 4000
 _HANDING_IN = 2200  # a store, an atomic and a load, one after the other
 _CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
@@ -46,13 +46,17 @@ class Tile:
     def constants(self) -> dict[str, int]:
         return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
 
+    def scaled_to(self, problem: "Product") -> "Tile":
+        """With the bytes and sums that this one has for a single product of 16-bit operands."""
+        return Tile(self.m, self.n // problem.factors, self.k * 2 // problem.dtype.itemsize)
+
     def cut_to(self, problem: "Product") -> "Tile":
-        """No larger than a static size needs, down to the 16 that a dot product takes."""
+        """No larger than a static size needs, down to what a dot product takes."""
         sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
         m, n, k = (
             min(side, max(16, next_power_of_2(int(size)))) if size.is_number else side for side, size in sides
         )
-        return Tile(m, n, k)
+        return Tile(m, n, max(k, 32 // problem.dtype.itemsize))
 
     def count(self, problem: "Product") -> sympy.Expr:
         batches, m, n, _ = problem.size
@@ -61,6 +65,7 @@ class Tile:
             if self.stacked
             else batches * ceil_div(m, self.m)
         )
+        down += problem.offsets.size[0] if problem.offsets else 0  # at most
         return down * problem.groups * ceil_div(n, self.n)
 
     def steps(self, problem: "Product") -> int:
@@ -69,14 +74,28 @@ class Tile:
 
     def stage_bytes(self, problem: "Product") -> int:
         """Of one block of each operand."""
-        return (self.m + self.n) * self.k * problem.dtype.itemsize
+        return (self.m + self.n * problem.factors) * self.k * problem.dtype.itemsize
+
+    def shared_out(self, problem: "Product") -> list["Tile"]:
+        """The splits of K that come nearest to one program for each SM, and to half and twice that."""
+        steps, fill = self.steps(problem), problem.device.sms / hint(self.count(problem))
+        wanted = {min(int(fill * factor), steps // 2, MOST_SPLITS) for factor in (0.5, 1, 2)}
+        # No program is left without a block.
+        counts = {math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1}
+        return [dataclasses.replace(self, splits=count) for count in sorted(counts)]
+
+    def split_constants(self, problem: "Product") -> dict[str, int]:
+        return {"SPLITS": self.splits, "SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
+
+    def split_workspace(self, problem: "Product") -> sympy.Expr:
+        return self.count(problem) * (self.splits * self.m * self.n + 2) if self.splits > 1 else 0
 
 
 def peak_rate(problem: "Product") -> float:
     """Multiply-adds per SM and cycle, as the best kernels reach them."""
     if problem.exact_fp32:
         return LANES
-    return 0.9 * problem.device.mma_per_cycle / (2 if problem.tf32 else 1)
+    return 0.9 * problem.device.mma_per_cycle * 2 / problem.dtype.itemsize
 
 
 def estimate(
@@ -91,22 +110,23 @@ def estimate(
     overlapped: bool = False,
     code: float = 0,
     setup: float = 0,
+    waits: float = 0,
 ) -> float:
     """`resident` programs share an SM. An `overlapped` program runs an epilogue under its next main loop.
 
-    `code` counts the instructions of all copies of an unrolled epilogue.
+    `code` counts the instructions of all copies of an unrolled epilogue. An epilogue idles for `waits`.
     """
     per_sm = math.ceil(hint(tile.count(problem)) * tile.splits / problem.device.sms)
     together = min(resident, per_sm)
     step = max(
-        tile.m * tile.n * tile.k / rate,
+        tile.m * tile.n * tile.k * problem.factors / rate,
         tile.stage_bytes(problem) / load_rate,
         LOAD_LATENCY / (max(stages - 1, 1) * together),
     )
     main = tile.steps(problem) * step
     issuing = (epilogue.instructions + 6) / LANES * (1 + 0.35 * max(0, code / _CACHED_CODE - 1))
     finish = tile.m * tile.n * (issuing + epilogue.bytes_per_element / _EPILOGUE_BYTES)
-    finish += LOAD_LATENCY / together * (1 + len(epilogue.tile_loads))
+    finish += LOAD_LATENCY / together * (1 + len(epilogue.tile_loads)) + waits
     hidden = 0.7 if overlapped else 0.3 if together > 1 else 0
     busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
     if tile.splits > 1:
@@ -116,15 +136,15 @@ def estimate(
 
 def vendor(problem: "Product", share: float = 1) -> float:
     """The vendor's kernel, at this share of the peak rate."""
-    products = hint(sympy.prod(problem.output.size) * problem.k)
+    products = hint(sympy.prod(problem.output.size) * problem.k) * problem.factors
     arithmetic = products / (problem.device.sms * share * peak_rate(problem))
-    return LAUNCH + smooth_max(arithmetic, traffic(problem, problem.dtype.itemsize))
+    return LAUNCH + smooth_max(arithmetic, traffic(problem, problem.output.dtype.itemsize))
 
 
 def stock(problem: "Product", epilogue: Epilogue) -> float:
     """The vendor's kernel, then a pointwise kernel if there is an epilogue."""
     elements = hint(sympy.prod(problem.output.size))
-    sms, itemsize, cycles = problem.device.sms, problem.dtype.itemsize, vendor(problem)
+    sms, itemsize, cycles = problem.device.sms, problem.output.dtype.itemsize, vendor(problem)
     if epilogue.steps:
         per_element = max(
             (itemsize + epilogue.bytes_per_element) / MEMORY_BYTES, epilogue.instructions / LANES

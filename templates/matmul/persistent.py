@@ -32,11 +32,11 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     problem.require_tma()
     device, found = problem.device, []
     for tile, piece, warps, resident, share in _TILES:
-        tile = Tile(tile.m, tile.n, tile.k * 2 // problem.dtype.itemsize)
+        tile = tile.scaled_to(problem)
         room = min(device.shared_per_program, device.shared_per_sm // resident - 1024) - _BARRIERS
         room -= tile.m * piece * _staging_bytes(problem, epilogue)
         stages = min(5, room // tile.stage_bytes(problem) - (1 if problem.tf32 else 0))
-        if stages < 3:
+        if stages < 3 or (tile.m * tile.n > 128 * 128 and not problem.fast_sums):
             continue
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
         found.append(
@@ -59,6 +59,6 @@ def _staging_bytes(problem: Problem, epilogue: Epilogue) -> int:
     """Shared memory that one element of a piece passes through."""
     by_tma = epilogue.tma_stores
     by_pointer = [*epilogue.tile_loads, *(store for store in epilogue.stores if store.buffer not in by_tma)]
-    bias = [problem.dtype.itemsize] if problem.bias and all(problem.bias.stride[1:]) else []
+    bias = [problem.bias.dtype.itemsize] if problem.bias and all(problem.bias.stride[1:]) else []
     relaid = max([0, *bias, *(access.itemsize for access in by_pointer)])
     return relaid + sum(dtype.itemsize for dtype in {matrix.dtype for matrix in by_tma.values()})

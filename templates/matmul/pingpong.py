@@ -8,13 +8,15 @@ can instead work together on one larger tile, which reads less.
 import dataclasses
 from collections.abc import Sequence
 
+import torch
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
+from ..parts import team
 from ..strategy import Config, Refusal
 from ..tensor import is_multiple
-from . import cost
+from . import cost, tensor_core
 from .cost import Tile
 from .problem import Problem
 from .product import Product
@@ -22,6 +24,7 @@ from .product import Product
 NAME = "pingpong"
 
 _SETUP = 4400  # cycles to build the descriptors and hand out the registers
+_EXCHANGE = 2000  # cycles for a team to pool its sums
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
 _REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups
@@ -40,20 +43,24 @@ _TILES = (
     (Tile(128, 256, 64), 2, "together", 1.0),
     (Tile(256, 128, 64), 2, "together", 0.98),
 )
+_EXACT_TILES = ((Tile(128, 128, 64), 2, "together", 0.95),)
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if reason := why_no_warp_groups(problem):
         raise Refusal(reason)
     problem.require_tma()
-    stored = epilogue.tma_stores.values()
+    dtypes = [matrix.dtype for matrix in epilogue.tma_stores.values()]
     # With nothing to read or write by pointer, the result leaves by TMA.
-    direct = not epilogue.tile_loads and [m.dtype for m in stored] == [problem.dtype] * len(epilogue.stores)
+    direct = len(dtypes) == len(epilogue.stores) and len(set(dtypes)) == 1 and dtypes[0].itemsize == 2
+    direct &= not (epilogue.tile_loads or epilogue.reduces or problem.offsets)
     tiles = [
-        (dataclasses.replace(tile, stacked=_stacks(problem, tile)), groups, form, share)
-        for tile, groups, form, share in _TILES
+        (dataclasses.replace(tile.scaled_to(problem), stacked=_stacks(problem, tile)), groups, form, share)
+        for tile, groups, form, share in (*_TILES, *(() if problem.fast_sums else _EXACT_TILES))
     ]
-    return configs_for(problem, epilogue, tiles, direct)
+    if not (found := configs_for(problem, epilogue, tiles, direct)) and epilogue.reduces:
+        raise Refusal("no tile holds a whole row, or divides one among a team")
+    return found
 
 
 def why_no_warp_groups(problem: Product) -> str | None:
@@ -61,7 +68,7 @@ def why_no_warp_groups(problem: Product) -> str | None:
         return "Triton's interpreter does not run Gluon"
     if problem.device.capability != (9, 0):
         return "needs the warp-group MMAs of sm_90"
-    return None if problem.dtype.itemsize == 2 else "needs 16-bit operands"
+    return None if problem.dtype.itemsize <= 2 else "needs operands of 16 bits or fewer"
 
 
 def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:
@@ -70,23 +77,36 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
         together, looped = form == "together", form == "looped"
         slabs = tile.m // 64 // (groups if together else 1)
         unrolled = 0 if looped else slabs * tile.n // 2 * epilogue.instructions
-        if unrolled > _LONGEST_UNROLLED or (looped and not epilogue.steps):
+        members = _team(problem, epilogue, tile)
+        if unrolled > _LONGEST_UNROLLED or tile.n < 64 or not members:
             continue
+        if problem.sum_dtype != torch.float32 and tile.n * problem.factors > 128:  # Triton has no such MMA
+            continue
+        if (looped and not _may_loop(problem, epilogue, direct)) or (groups > 2 and problem.offsets):
+            continue
+        if not problem.fast_sums:  # a block's sums are added up outside the tensor cores
+            share *= 0.85 if together else 0.65
+            if (slabs + 1) * tile.n * problem.factors // 2 > _REGISTERS[groups] - 32:
+                continue
         # A wide tile leaves in two pieces, which makes room for one more stage.
         piece = 64 if looped else min(tile.n, 128) if direct else tile.n
-        staging = 2 * groups * (tile.m * tile.n if looped else 64 * piece)
+        size = 2 if direct else problem.output.dtype.itemsize
+        staging = size * groups * (tile.m * tile.n if looped else 64 * piece)
         stages = min(8, (device.shared_per_program - _BARRIERS - staging) // tile.stage_bytes(problem))
+        if stages < 3:
+            continue
         counts = {"PIECE_N": piece, "GROUPS": groups, "SLABS": slabs, "STAGES": stages}
+        sms = device.sms // members * members
         found.append(
             Config(
                 name=f"{NAME} {tile} {groups} {form}",
                 template="matmul/pingpong.py.jinja",
-                constants=tile.constants | counts,
+                constants=tile.constants | counts | ({"TEAM": members} if members > 1 else {}),
                 warps=4,
                 stages=1,
-                programs=Min(tile.count(problem), device.sms),
+                programs=Min(tile.count(problem), sms),
                 cycles=cost.estimate(
-                    problem,
+                    dataclasses.replace(problem, device=dataclasses.replace(device, sms=sms)),
                     epilogue,
                     tile,
                     rate=share * cost.peak_rate(problem),
@@ -95,20 +115,43 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                     overlapped=not together,
                     code=groups * unrolled,
                     setup=_SETUP,
+                    waits=slabs * _EXCHANGE if members > 1 else 0,
                 ),
                 options={
                     "direct": direct,
                     "together": together,
                     "looped": looped,
                     # Where registers allow, per-column operands are fetched under the main loop.
-                    "early_columns": not (direct or looped) and slabs * tile.n <= 256,
+                    "early_columns": not (direct or looped) and slabs * tile.n * problem.factors <= 256,
                     "stacked": tile.stacked,
-                    "registers": _REGISTERS[groups],
+                    # Finding a tile's group takes the loading warps more registers.
+                    "registers": _REGISTERS[groups] - (8 if problem.offsets else 0),
+                    "loader_registers": 40 if problem.offsets else 24,
                 },
                 gluon=True,
+                masks={"rows": "row_exists"} if problem.offsets else {},
+                workspace=sms * groups * 2 * members * 64 * 4 if members > 1 else 0,
             )
         )
     return found
+
+
+def _may_loop(problem: Product, epilogue: Epilogue, direct: bool) -> bool:
+    """The tile is parked in 16 bits, in pieces of 64 columns, and a result leaves from the same place."""
+    dtype = problem.output.dtype
+    same = not direct or all(matrix.dtype == dtype for matrix in epilogue.tma_stores.values())
+    narrow = not (epilogue.reduces or epilogue.reach > 64)
+    return bool(epilogue.steps) and dtype.itemsize == 2 and same and narrow and not problem.second
+
+
+def _team(problem: Product, epilogue: Epilogue, tile: Tile) -> int | None:
+    """How many programs pool their sums over a row, or None if they cannot."""
+    if not epilogue.reduces or tensor_core.holds_rows(problem, tile.n):
+        return 1
+    members = problem.n / tile.n
+    return (
+        int(members) if members.is_Integer and members <= min(team.MOST_MEMBERS, problem.device.sms) else None
+    )
 
 
 def _stacks(problem: Problem, tile: Tile) -> bool:

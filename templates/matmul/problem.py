@@ -1,12 +1,14 @@
-"""output = alpha * a @ b + beta * bias, for a batch of matrices."""
+"""output = alpha * scales * a @ b + beta * bias, for a batch of matrices."""
 
 import dataclasses
 
 import sympy
+import torch
 
 from ..epilogue import Epilogue
 from ..matrix import Matrix
 from ..strategy import Refusal
+from ..tensor import Tensor
 from . import cost
 from .product import Product
 
@@ -22,10 +24,24 @@ class Problem(Product):
 
     a: Matrix
     b: Matrix
+    """It may have 8 bits where `a` has 16."""
+    second: "Problem | None" = None
 
     @property
-    def inputs(self) -> dict[str, Matrix]:
-        return {**({"Bias": self.bias} if self.bias else {}), "A": self.a, "B": self.b}
+    def inputs(self) -> dict[str, Tensor]:
+        products = [self, self.second] if self.second else [self]
+        kinds: dict[str, list[Tensor]] = {
+            "Bias": [piece for p in products if p.bias for _, piece in p.bias.pieces],
+            "A": [self.a],
+            "B": [piece for p in products for _, piece in p.b.pieces],
+            "Scale": [piece for p in products for scale in p.scales for _, piece in scale.pieces],
+            "Offsets": [self.offsets] if self.offsets else [],
+        }
+        return {f"{kind}{i or ''}": operand for kind in kinds for i, operand in enumerate(kinds[kind])}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.a.dtype
 
     @property
     def weights(self) -> Matrix:
@@ -37,7 +53,7 @@ class Problem(Product):
 
     @property
     def aligned(self) -> bool:
-        return not (self.a.why_not_tma() or self.b.why_not_tma())
+        return not (self.a.why_not_tma() or self.b.why_not_tma() or (self.second and not self.second.aligned))
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         aligned = self.aligned and not self.output.why_not_tma()
@@ -51,7 +67,7 @@ class Problem(Product):
             return None
         if self.exact_fp32 and cost.stock(self, epilogue) < _FP32_DEFICIT * cost.vendor(self):
             return "in exact float32 cuBLAS gains more in the product than fusion saves"
-        if not (epilogue.steps or self.bias) and k >= _LONG_K:
+        if not (epilogue.steps or self.bias or self.offsets) and k >= _LONG_K:
             return "cuBLAS is at the GPU's peak here, and there is nothing to fuse"
         return None
 
@@ -59,3 +75,9 @@ class Problem(Product):
         for name, matrix in (("first", self.a), ("second", self.b)):
             if reason := matrix.why_not_tma():
                 raise Refusal(f"TMA cannot read the {name} operand: {reason}")
+        if self.b.dtype != self.dtype:
+            raise Refusal("TMA cannot convert the weights")
+        if self.dtype.itemsize == 1 and (self.a.column_major or not self.b.column_major):
+            raise Refusal("8-bit operands must be contiguous along K")
+        if self.second:
+            self.second.require_tma()

@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import re
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import sympy
 import torch
@@ -16,6 +17,9 @@ from ..matrix import Matrix
 from ..strategy import Refusal
 from ..tensor import Tensor
 from . import cost
+
+if TYPE_CHECKING:
+    from ..prologue import Prologue
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,12 @@ class Product(abc.ABC):
     beta: float = 1
     groups: int = 1
     """Products that lie side by side in the output, each n wide."""
+    scales: tuple[Matrix, ...] = ()
+    fast_sums: bool = True
+    """Whether tensor cores may sum all of K. They keep few bits of a sum of float8 products."""
+    second: "Product | None" = None
+    prologue: "Prologue | None" = None
+    offsets: Tensor | None = None
 
     @property
     @abc.abstractmethod
@@ -64,7 +74,21 @@ class Product(abc.ABC):
 
     @property
     def dtype(self) -> torch.dtype:
+        """In which the operands are multiplied."""
         return self.output.dtype
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return torch.float32 if self.dtype.is_floating_point else torch.int32
+
+    @property
+    def factors(self) -> int:
+        """Blocks of weights that a tile multiplies with each block of the first operand."""
+        return 2 if self.second else 1
+
+    @property
+    def all_weights(self) -> list[Tensor]:
+        return [operand for name, operand in self.inputs.items() if re.fullmatch(r"[BW]\d*", name)]
 
     @property
     def exact_fp32(self) -> bool:
@@ -89,6 +113,8 @@ class Product(abc.ABC):
         return None
 
     def require_tensor_cores(self, since: tuple[int, int]) -> None:
+        if self.dtype.is_floating_point and self.dtype.itemsize == 1:
+            since = max(since, (8, 9))
         if self.device.capability < since:
             raise Refusal(f"needs sm_{since[0]}{since[1]} or later")
         if self.exact_fp32:

@@ -1,14 +1,9 @@
 """One tile per program on tensor cores, with operands read by pointers. Takes any strides and alignment."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
 
-from inductor_ext._sizes import hint
-
 from ..epilogue import Epilogue
-from ..parts.split_k import MOST_SPLITS
-from ..strategy import Config
+from ..strategy import Config, Refusal
 from . import cost
 from .cost import Tile
 from .product import Product
@@ -46,23 +41,25 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
     device, found = problem.device, []
     aligned = problem.aligned  # narrower loads cannot be copied asynchronously
     for whole, warps, most, share in tiles:
-        whole = Tile(whole.m, whole.n, whole.k * 2 // problem.dtype.itemsize).cut_to(problem)
-        warps = min(warps, max(2, whole.m * whole.n // 256))
+        whole = whole.scaled_to(problem).cut_to(problem)
+        if whole.n < 16 or (epilogue.reduces and not holds_rows(problem, whole.n)):
+            continue
+        area = whole.m * whole.n * problem.factors
+        warps = min(warps, max(2, area // 256))
         # Rounding to TF32 sends each block through shared memory once more.
         spare = 1 if problem.tf32 else 0
         stages = min(most, device.shared_per_program // whole.stage_bytes(problem) - spare)
-        if stages < 2 or (whole.m * whole.n > 128 * 128 and (problem.tf32 or not aligned)):
+        if stages < 2 or (area > 128 * 128 and (problem.tf32 or not aligned or not problem.fast_sums)):
             continue
-        by_registers = 65536 // (whole.m * whole.n + 64 * 32 * warps)
+        by_registers = 65536 // (area + 64 * 32 * warps)
         resident = min(by_registers, device.programs_per_sm((stages + spare) * whole.stage_bytes(problem)))
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
-        for tile in _split(problem, whole) if split else [whole]:
-            shares = {"SPLITS": tile.splits, "SPAN": tile.steps(problem) * tile.k} if split else {}
+        for tile in whole.shared_out(problem) if split else [whole]:
             found.append(
                 Config(
                     name=f"{NAME} {tile}",
                     template="matmul/tensor_core.py.jinja",
-                    constants=tile.constants | shares,
+                    constants=tile.constants | tile.split_constants(problem),
                     warps=warps,
                     stages=stages,
                     programs=tile.count(problem) * tile.splits,
@@ -76,16 +73,14 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
                         resident=resident,
                         load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
                     ),
-                    workspace=tile.count(problem) * (tile.splits * tile.m * tile.n + 2) if split else 0,
+                    workspace=tile.split_workspace(problem),
+                    masks={"rows": "row_exists"} if problem.offsets else {},
                 )
             )
+    if epilogue.reduces and not found:
+        raise Refusal("no tile holds a whole row")
     return found
 
 
-def _split(problem: Product, tile: Tile) -> list[Tile]:
-    """The splits that come nearest to one program for each SM, and to half and twice that."""
-    steps, fill = tile.steps(problem), problem.device.sms / hint(tile.count(problem))
-    wanted = {min(int(fill * factor), steps // 2, MOST_SPLITS) for factor in (0.5, 1, 2)}
-    # No program is left without a block.
-    counts = {math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1}
-    return [dataclasses.replace(tile, splits=count) for count in sorted(counts)]
+def holds_rows(problem: Product, width: int) -> bool:
+    return bool(problem.n.is_number and problem.n <= width)

@@ -20,8 +20,12 @@ def counter(workspace: tl.tensor, tile: tl.tensor, SPLITS: tl.constexpr, AREA: t
 
 
 @triton.jit
-def _slot(workspace: tl.tensor, program: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
-    cells = tl.arange(0, ROWS)[:, None] * COLS + tl.arange(0, COLS)[None, :]
+def _slot(
+    workspace: tl.tensor, program: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, cells: tl.tensor
+) -> tl.tensor:
+    """Gluon passes the `cells` of a tile, numbered by rows, since it must give them a layout."""
+    if cells is None:
+        cells = tl.arange(0, ROWS)[:, None] * COLS + tl.arange(0, COLS)[None, :]
     return workspace + program.to(tl.int64) * (ROWS * COLS) + cells
 
 
@@ -34,11 +38,12 @@ def hand_in(
     counter: tl.tensor,
     seen: tl.tensor,
     SPLITS: tl.constexpr,
+    cells: tl.tensor = None,
 ) -> tl.tensor:
     """Whether this program is the last. `seen` is what the counter held at any earlier point."""
     # If the counter has changed since, another program has started it.
     tl.atomic_cas(counter, seen, tl.where(seen >> 6 == _TAG >> 6, seen, _TAG), sem="relaxed")
-    tl.store(_slot(workspace, tile * SPLITS + share, sums.shape[0], sums.shape[1]), sums)
+    tl.store(_slot(workspace, tile * SPLITS + share, sums.shape[0], sums.shape[1], cells), sums)
     tl.debug_barrier()
     last = tl.atomic_add(counter, 1, sem="acq_rel") == _TAG + SPLITS - 1
     tl.store(counter, 0, last)
@@ -47,9 +52,14 @@ def hand_in(
 
 @triton.jit
 def total(
-    workspace: tl.tensor, tile: tl.tensor, SPLITS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+    workspace: tl.tensor,
+    tile: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    cells: tl.tensor = None,
 ) -> tl.tensor:
-    sums = tl.zeros((ROWS, COLS), tl.float32)
+    sums = 0.0
     for share in tl.static_range(SPLITS):
-        sums += tl.load(_slot(workspace, tile * SPLITS + share, ROWS, COLS), cache_modifier=".cg")
+        sums += tl.load(_slot(workspace, tile * SPLITS + share, ROWS, COLS, cells), cache_modifier=".cg")
     return sums

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+#: Stops a kernel with a CUDA error if the predicate `bad` holds. A trap would cost warps their extra
+#: registers, and an assertion would make every MMA wait for the one before.
+FAULT = "{ .reg .b64 null; mov.b64 null, 0; @bad st.volatile.global.b32 [null], 0; }"
+
 
 @triton.jit
 def count(batches: int, m: int, n: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
@@ -10,18 +14,20 @@ def count(batches: int, m: int, n: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
 
 
 @triton.jit
-def locate(tile: tl.tensor, m: int, n: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple:
+def locate(
+    tile: tl.tensor, m: int, n: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr = 8
+) -> tuple:
     """(batch, first row, first column) of a tile.
 
-    Tiles run down bands of 8 rows of tiles, so that those in flight together share operands in L2.
+    Tiles run down bands of rows of tiles, so that those in flight together share operands in L2.
     """
     down = (m + BLOCK_M - 1) // BLOCK_M
     across = (n + BLOCK_N - 1) // BLOCK_N
     batch = tile // (down * across)
     tile = tile % (down * across)
-    top = tile // (8 * across) * 8
-    height = tl.minimum(down - top, 8)
-    tile = tile % (8 * across)
+    top = tile // (BAND * across) * BAND
+    height = tl.minimum(down - top, BAND)
+    tile = tile % (BAND * across)
     return batch, (top + tile % height) * BLOCK_M, tile // height * BLOCK_N
 
 
@@ -47,6 +53,24 @@ def unstack(row: tl.tensor, batches: int, m: int) -> tuple:
 def halves(tile: tl.tensor) -> tuple:
     """The left and the right half. In an accumulator's layout no data moves."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def partners(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Swaps the columns whose numbers differ in one bit. That takes a shuffle at most, in any layout."""
+    pairs = tile.to(tl.int32, bitcast=True).reshape(
+        tile.shape[0], tile.shape[1] // DISTANCE // 2, 2, DISTANCE
+    )
+    return (pairs ^ tl.xor_sum(pairs, 2, keep_dims=True)).reshape(tile.shape).to(tile.dtype, bitcast=True)
+
+
+@triton.jit
+def squares_about(mean: tl.tensor, tile: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """For each row. The mean is taken off first, so a large one costs no accuracy."""
+    away = tile - mean
+    if exists is not None:
+        away = tl.where(exists, away, 0.0)
+    return tl.sum(away * away, 1, keep_dims=True)
 
 
 @triton.jit

@@ -1,0 +1,71 @@
+"""Two products and the code between them. Each block of the hidden layer is used as it is made."""
+
+import dataclasses
+
+from ..epilogue import Epilogue
+from ..strategy import Config
+from ..tensor import Tensor
+from . import cost
+from .cost import Tile
+from .problem import Problem
+
+NAME = "chain"
+
+WIDEST = 256  # of the input and of the output: a program holds whole rows of both
+
+# (rows, width of a block of the hidden layer, warps, stages)
+_TILES = ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3), (128, 128, 8, 2))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chain(Problem):
+    """Its prologue makes `a` from the result of `first`."""
+
+    first: Problem
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        own = {f"{name}2": operand for name, operand in super().inputs.items() if name != "A"}
+        return {**self.first.inputs, **own}
+
+
+def configs(problem: Chain, epilogue: Epilogue) -> list[Config]:
+    problem.require_tensor_cores(since=(8, 0))
+    assert problem.prologue
+    device, found, runs = problem.device, [], _runs(int(problem.first.k))
+    depth, width = sum(length for _, length in runs), Tile(16, WIDEST, 16).cut_to(problem).n
+    for rows, hidden, warps, stages in _TILES:
+        tile = Tile(rows, width, hidden)
+        shared = 2 * (rows * depth + stages * hidden * (depth + width))
+        registers = rows * (width + 2 * hidden) // (32 * warps) + 40
+        resident = min(device.programs_per_sm(shared), 65536 // (32 * warps * registers))
+        if not resident or registers > 240:
+            continue
+        # A block of the hidden layer, in cycles. Programs that share an SM overlap the two kinds of work.
+        multiplying = rows * hidden * (depth + width) / (0.8 * cost.peak_rate(problem))
+        activating = rows * hidden * (problem.prologue.work.instructions + 4) / cost.LANES
+        block = cost.smooth_max(multiplying, activating) if resident > 1 else multiplying + activating
+        block = max(block, 2 * hidden * (depth + width) / cost.L2_BYTES)
+        rate = rows * width * hidden / block
+        found.append(
+            Config(
+                name=f"{NAME} {tile} {warps} warps",
+                template="matmul/chain.py.jinja",
+                constants=tile.constants,
+                warps=warps,
+                stages=stages,
+                programs=tile.count(problem),
+                cycles=cost.estimate(problem, epilogue, tile, rate=rate, stages=stages, resident=resident),
+                options={"runs": runs},
+            )
+        )
+    return found
+
+
+def _runs(depth: int) -> list[tuple[int, int]]:
+    """(start, length) of powers of two that cover it with little to spare."""
+    runs, start, padded = [], 0, -(-depth // 32) * 32
+    while start < padded:
+        runs.append((start, 1 << (padded - start).bit_length() - 1))
+        start += runs[-1][1]
+    return runs

@@ -1,0 +1,34 @@
+"""`tensor_core` with several programs to a tile, for a small result and a long K."""
+
+import dataclasses
+
+from ..epilogue import Epilogue
+from ..strategy import Config, Refusal
+from . import tensor_core
+from .cost import Tile
+from .problem import Problem
+
+NAME = "split"
+
+_SHORTEST_K = 1024
+
+# (tile for 16-bit operands, warps, stages at most, share of the peak rate)
+_TILES = (
+    (Tile(64, 64, 128), 4, 4, 0.5),
+    (Tile(64, 32, 128), 4, 5, 0.35),
+    (Tile(32, 32, 128), 4, 5, 0.2),
+    (Tile(16, 64, 128), 4, 5, 0.2),
+)
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    if not problem.k.is_number or problem.k < _SHORTEST_K:
+        raise Refusal(f"needs a static K of {_SHORTEST_K} or more")
+    if problem.second or problem.offsets or not problem.dtype.is_floating_point:
+        raise Refusal("needs one product, of floating-point operands")
+    if not (found := tensor_core.configs(problem, epilogue, _TILES, split=True)):
+        raise Refusal("the tiles fill the GPU as they are")
+    return [
+        dataclasses.replace(config, name=f"{NAME} {config.name.split()[1]} by {config.constants['SPLITS']}")
+        for config in found
+    ]

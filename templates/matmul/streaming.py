@@ -1,0 +1,111 @@
+"""For a few rows, as in decoding, where the time goes into reading the weights once. Written in Gluon.
+
+A program's warps share its K, so that a narrow tile still keeps many loads in flight. From sm_90 on, a
+program starts while the kernel before it still runs, and fetches its first weights meanwhile. So it takes at
+most half of an SM's shared memory.
+"""
+
+import math
+
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+
+from ..epilogue import Epilogue
+from ..strategy import Config, Refusal
+from ..tensor import is_multiple
+from . import cost
+from .cost import Tile
+from .problem import Problem
+
+NAME = "streaming"
+
+MOST_ROWS = 64
+_WARPS = 8
+_REGISTERS = 150  # of a thread, for operands and sums
+_HEAD_START = 1200  # cycles
+
+# (columns, bytes of K for each warp in a step)
+_TILES = ((16, 256), (16, 128), (32, 128), (32, 64), (64, 64))
+
+
+def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    _require_stream(problem, epilogue)
+    device, size, found = problem.device, problem.b.dtype.itemsize, []
+    height = max(16, 2 ** math.ceil(math.log2(problem.hints[1])))
+    down = 2 if height > 32 else 1  # warps
+    overlaps = device.capability >= (9, 0)
+    for width, run in _TILES:
+        whole = Tile(height, max(width // problem.factors, epilogue.reach), _WARPS // down * run // size)
+        columns, rows, depth = whole.n * problem.factors, height // down, run // size
+        registers = (2 * rows + columns) * depth // 64 + rows * columns // 32
+        if registers > _REGISTERS:
+            continue
+        room = (device.shared_per_sm // 2 - 2048) // (columns * whole.k * size)
+        for tile in [whole, *([] if problem.second else whole.shared_out(problem))] if room >= 2 else []:
+            stages = min(room, 8, tile.steps(problem))
+            estimate = cost.estimate(
+                problem,
+                epilogue,
+                tile,
+                rate=cost.peak_rate(problem) / 2,
+                stages=stages + 1,
+                resident=2,
+                # Rows that do not exist are not loaded.
+                load_rate=cost.L2_BYTES
+                * tile.stage_bytes(problem)
+                / (tile.k * (2 * problem.hints[1] + columns * size)),
+            )
+            found.append(
+                Config(
+                    name=f"{NAME} {tile}",
+                    template="matmul/streaming.py.jinja",
+                    constants=tile.constants
+                    | tile.split_constants(problem)
+                    | {"STAGES": stages, "RUN": depth},
+                    warps=_WARPS,
+                    stages=1,
+                    programs=tile.count(problem) * tile.splits,
+                    cycles=estimate - _HEAD_START * overlaps,
+                    options={
+                        "steps": tile.steps(problem),
+                        "down": down,
+                        "overlaps": overlaps,
+                        "early": overlaps and _weights_are_settled(problem),
+                    },
+                    gluon=True,
+                    workspace=tile.split_workspace(problem),
+                    registers=128 if registers <= 100 else None,  # so that two programs fit on an SM
+                    overlaps=overlaps,
+                )
+            )
+    return found
+
+
+def _require_stream(problem: Problem, epilogue: Epilogue) -> None:
+    if problem.hints[1] > MOST_ROWS or problem.size[0] != 1 or problem.offsets:
+        raise Refusal(f"needs one matrix of {MOST_ROWS} rows or fewer")
+    if problem.device.interpreted:
+        raise Refusal("Triton's interpreter does not run Gluon")
+    problem.require_tensor_cores(since=(8, 0))
+    if problem.dtype.itemsize != 2 or epilogue.reduces:
+        raise Refusal("needs a first operand of 16 bits, and an epilogue with no sums")
+    along_k = not problem.a.column_major and problem.b.column_major
+    if not (along_k and problem.aligned and problem.k.is_number and is_multiple(problem.k, 16)):
+        raise Refusal("needs aligned operands that are contiguous along a static K")
+
+
+def _weights_are_settled(problem: Problem) -> bool:
+    """Whether they can be read while earlier kernels still run.
+
+    The graph must not write them, and must have launched a kernel already. Its first kernel lets no other
+    start until all before the graph has ended.
+    """
+    graph = V.graph
+    given = graph.graph_inputs.keys() | graph.constants.keys()
+    if any(w.buffer not in given or w.buffer in graph.mutated_inputs for w in problem.all_weights):
+        return False
+    if (operand := graph.scheduler.name_to_buf.get(problem.a.buffer)) is None or operand.defining_op is None:
+        return False
+    names = [operand.defining_op.get_name(), *operand.defining_op.ancestors]
+    kernels = ir.ComputedBuffer, ir.ExternKernelOut, ir.TemplateBuffer
+    return any(isinstance(graph.name_to_op.get(name), kernels) for name in names)

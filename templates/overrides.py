@@ -1,0 +1,50 @@
+"""Code for single ops that is shorter than stock's, or that suits Gluon."""
+
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.codegen.triton import TritonKernelOverrides
+from torch._inductor.virtualized import V, ops
+
+
+def _extreme(name: str, a: Any, b: Any) -> str:
+    """One instruction where stock's helper takes two or three."""
+    dtypes = {getattr(x, "dtype", None) for x in (a, b)}
+    if torch.float32 in dtypes and dtypes <= {torch.float32, torch.int32}:
+        return f"tl.{name}({a}, {b}, tl.PropagateNan.ALL)"
+    return getattr(TritonKernelOverrides, name)(a, b)
+
+
+class Overrides(TritonKernelOverrides):
+    @classmethod
+    def constant(cls, value: Any, dtype: torch.dtype) -> str:
+        # A scalar suits any shape, and in Gluon any layout.
+        return cls._shaped_constant(value, dtype, shape=[])
+
+    @staticmethod
+    def maximum(a: Any, b: Any) -> str:
+        return _extreme("maximum", a, b)
+
+    @staticmethod
+    def minimum(a: Any, b: Any) -> str:
+        return _extreme("minimum", a, b)
+
+    @staticmethod
+    def sqrt(x: Any) -> Any:
+        kernel = V.kernel
+        root = kernel.cse.generate(
+            kernel.compute, TritonKernelOverrides.sqrt(x), dtype=x.dtype, shape=x.shape
+        )
+        kernel.radicands[root] = x
+        return root
+
+    @staticmethod
+    def reciprocal(x: Any) -> Any:
+        """Batch norm's 1 / sqrt(x) in one instruction, which is as accurate as Triton's division alone."""
+        exact = inductor_config.emulate_precision_casts or inductor_config.eager_numerics.division_rounding
+        if exact or x not in V.kernel.radicands or x.dtype != torch.float32:
+            return TritonKernelOverrides.reciprocal(x)
+        return ops.inline_asm_elementwise(
+            V.kernel.radicands[x], asm="rsqrt.approx.f32 $0, $1;", constraints="=f,f"
+        )

@@ -1,0 +1,18 @@
+"""Programmatic dependent launch: a kernel starts while the one before it still runs.
+
+Launched in the usual way, as by the C++ wrapper, a kernel passes both of these at once.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def admit_next() -> None:
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def await_earlier() -> None:
+    """Until this returns, a kernel may write nothing, and read only what no running kernel writes."""
+    tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)
