@@ -6,6 +6,7 @@ import torch
 
 LAUNCH = 4000  # cycles
 MEMORY_BYTES = 16  # per SM and cycle
+REGISTERS = 65536  # of an SM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Device:
     def programs_per_sm(self, shared: int) -> int:
         """How many programs fit on one SM by shared memory, of which the driver takes 1 KB each."""
         return 0 if shared > self.shared_per_program else self.shared_per_sm // (shared + 1024)
+
+
+def register_limit(warps: int, programs: int) -> int | None:
+    """For a thread, so that so many programs fit on an SM. None if they always do."""
+    limit = REGISTERS // (32 * warps * programs) // 8 * 8
+    return limit if limit < 256 else None
 
 
 #: One GPU of each architecture that code can be generated for without having it.

@@ -11,6 +11,7 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
+from ..device import register_limit
 from ..epilogue import Epilogue
 from ..matmul import cost, pingpong
 from ..matmul.cost import Tile
@@ -24,6 +25,8 @@ NAME = "resident"
 _MOST_STEPS = 12  # they are unrolled
 _MOST_BYTES = 1200  # of one filter
 _MOST_HELD = 48 << 10  # bytes of pixels in a program's registers
+_WARPS = 4
+_OTHER_REGISTERS = 48  # of a thread in the Gluon form, besides pixels and sums
 
 # (rows, columns at most, stages or 0 for the Gluon form, programs per SM at most)
 _TILES = (
@@ -62,6 +65,11 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         resident = min(most, device.programs_per_sm(tile.n * depth_bytes + math.ceil(buffers)))
         if not resident:
             continue
+        # The grid counts on `resident` programs to an SM. Any that did not fit would run as a second wave.
+        registers = register_limit(_WARPS, resident)
+        needed = tile.m * (depth_bytes // 4 + tile.n) // (32 * _WARPS) + _OTHER_REGISTERS
+        if gluon and registers and needed > registers:
+            continue
         across = product.groups * math.ceil(product.n / tile.n)
         down = product.size[0] * ceil_div(product.m, tile.m)
         form = {"WIDE": max(2, min(product.vector, tile.k // 4))} if gluon else {"STAGES": stages}
@@ -70,7 +78,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 name=f"{NAME} {tile} " + (f"in registers {resident}" if gluon else f"{stages} stages"),
                 template="conv/resident.py.jinja",
                 constants=tile.constants | {"ACROSS": across, "STEPS": steps} | form,
-                warps=4,
+                warps=_WARPS,
                 stages=1,
                 programs=across * Min(down, max(1, resident * device.sms // across)),
                 cycles=_correction(product, stages, resident)
@@ -87,6 +95,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 ),
                 gluon=gluon,
                 problem=product,
+                registers=registers,
                 masks=product.masks(tile.n),
             )
         )
@@ -96,10 +105,13 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def _correction(product: Im2col, stages: int, resident: int) -> float:
-    """Measured time over estimated time. Only wide loads gain from being copied ahead."""
+    """Measured time over estimated time. Only wide loads gain from being copied ahead.
+
+    Such copies bypass L1, so each tap of a narrow group would fetch a sliver of a line from L2 again.
+    """
     if stages == 0:
         return 0.9 if product.conv.taps > 1 else 1
-    wide = product.vector * product.dtype.itemsize >= 8 and product.bundle == 1
+    wide = product.vector * product.dtype.itemsize >= 8 and product.conv.groups == 1
     form = (0.85 if wide else 1.6) if stages > 1 else 1.2
     return form * (1.7 if resident == 1 else 1)
 

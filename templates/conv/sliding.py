@@ -9,6 +9,7 @@ import math
 
 from inductor_ext._sizes import hint
 
+from ..device import REGISTERS
 from ..epilogue import Epilogue
 from ..matmul import cost
 from ..strategy import Config, Refusal
@@ -66,7 +67,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
     tiles = ceil_div(problem.x.size[0] * ceil_div(across.outputs, strip), height) * math.ceil(
         channels / width
     )
-    resident = 65536 // (_THREADS * _registers(problem, epilogue, vector, strip))
+    resident = REGISTERS // (_THREADS * _registers(problem, epilogue, vector, strip))
     warm_up = _open_rows(problem) - 1
     loaded = min(down.stride, down.taps) * _span(problem, strip)
     step = vector * (strip * (problem.taps + epilogue.instructions + 3) + loaded) + 2 * loaded + 20

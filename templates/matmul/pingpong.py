@@ -25,6 +25,7 @@ NAME = "pingpong"
 
 _SETUP = 4400  # cycles to build the descriptors and hand out the registers
 _EXCHANGE = 2000  # cycles for a team to pool its sums
+_SPILLING = 1.15  # times the estimate. Not fitted: it keeps such a tile from being chosen untimed.
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
 _REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups
@@ -97,6 +98,7 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
             continue
         counts = {"PIECE_N": piece, "GROUPS": groups, "SLABS": slabs, "STAGES": stages}
         sms = device.sms // members * members
+        spills = epilogue.reduces and (slabs > 2 or tile.n > 128)
         found.append(
             Config(
                 name=f"{NAME} {tile} {groups} {form}",
@@ -105,7 +107,8 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                 warps=4,
                 stages=1,
                 programs=Min(tile.count(problem), sms),
-                cycles=cost.estimate(
+                cycles=(_SPILLING if spills else 1)
+                * cost.estimate(
                     dataclasses.replace(problem, device=dataclasses.replace(device, sms=sms)),
                     epilogue,
                     tile,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..device import REGISTERS
 from ..epilogue import Epilogue
 from ..strategy import Config, Refusal
 from . import cost
@@ -51,7 +52,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
         stages = min(most, device.shared_per_program // whole.stage_bytes(problem) - spare)
         if stages < 2 or (area > 128 * 128 and (problem.tf32 or not aligned or not problem.fast_sums)):
             continue
-        by_registers = 65536 // (area + 64 * 32 * warps)
+        by_registers = REGISTERS // (area + 64 * 32 * warps)
         resident = min(by_registers, device.programs_per_sm((stages + spare) * whole.stage_bytes(problem)))
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
         for tile in whole.shared_out(problem) if split else [whole]:

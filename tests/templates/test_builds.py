@@ -7,6 +7,7 @@ import offline
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers_parts
 import triton
 from convolutions import channels_last
 from support import f32, meta
@@ -81,6 +82,33 @@ def test_builds(problem, effort, arch):
     if problem == "activation":
         instruction = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}[arch]
         assert instruction in next(iter(builds.values()))["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        *((name, 5) for name in ("plain", "gated", "rotary", "int8 gated")),
+        *((name, 9000) for name in ("gated", "rotary", "layer norm", "mlp", "int8", "float8", "experts")),
+    ],
+)
+def test_the_parts_of_transformers_build(name, rows):
+    _, fn, *args = transformers_parts.catalogue(meta, rows)[name]
+    with config.patch(mode="force", effort="none"):
+        code = testing.generated_code(fn, *args)
+    (build,) = offline.build_all("sm_90", re.findall(r"triton\('triton_tem\w+', '''(.*?)'''", code, re.S))
+    assert "error" not in build
+    assert build["shared"] <= MODELS["sm_90"].shared_per_program
+    assert (build["spilled"] <= SPILL_LIMIT, build["warnings"]) == (True, [])
+
+
+@pytest.mark.parametrize("problem", ["groups", "stem"])
+def test_resident_programs_fit_on_an_sm_together(problem):
+    """The grid counts on it. One that did not fit would run after the others, and take half as long again."""
+    with config.patch(effort="full", _only="in registers"):
+        builds = offline.build_choices("sm_90", *CONVOLUTIONS[problem], most=1)
+    ((name, build),) = builds.items()
+    assert int(name.split()[-1]) * 128 * build["registers"] <= 65536
+    assert build["spilled"] == 0
 
 
 def test_indices_are_not_added_two_to_a_register():
