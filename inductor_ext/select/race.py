@@ -21,7 +21,7 @@ from .verify import Check
 
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
-_MODEL_MARGIN = 0.1  # as _NOISE, for an estimate
+_MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
 _GAP = 1.3  # microseconds that a CUDA graph saves on a launch

@@ -26,6 +26,7 @@ L2_BYTES = 52  # per SM and cycle
 _EPILOGUE_BYTES = 200
 LOAD_LATENCY = 750
 _HANDING_IN = 2200  # a store, an atomic and a load, one after the other
+_VENDORS_OVERHEAD = 1.08  # over the ideal. That makes a large plain product a tie with ours, as measured.
 _CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
 
@@ -138,7 +139,9 @@ def vendor(problem: "Product", share: float = 1) -> float:
     """The vendor's kernel, at this share of the peak rate."""
     products = hint(sympy.prod(problem.output.size) * problem.k) * problem.factors
     arithmetic = products / (problem.device.sms * share * peak_rate(problem))
-    return LAUNCH + smooth_max(arithmetic, traffic(problem, problem.output.dtype.itemsize))
+    return LAUNCH + _VENDORS_OVERHEAD * smooth_max(
+        arithmetic, traffic(problem, problem.output.dtype.itemsize)
+    )
 
 
 def stock(problem: "Product", epilogue: Epilogue) -> float:

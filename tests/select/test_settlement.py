@@ -19,6 +19,11 @@ def test_without_timing_only_a_clear_gain_replaces_cublas():
     assert launches(code) == ["template", "mm"]
 
 
+def test_without_timing_an_activation_is_fused_behind_a_long_k_too():
+    code = testing.generated_code(mlp, meta(8192, 2048), meta(8192, 2048), meta(2048, 8192))
+    assert launches(code) == ["template", "mm"]
+
+
 def test_a_lost_race_leaves_stocks_code():
     def code():
         text = testing.generated_code(mlp, *(meta(4096, 4096, dtype=f32) for _ in range(3)))
