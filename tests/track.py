@@ -1,6 +1,7 @@
 """Races on scripted times. Kernels really run, so verification is the real one."""
 
 import contextlib
+import re
 import types
 
 import torch
@@ -49,11 +50,11 @@ def scripted(monkeypatch):
 
 
 def sabotage(monkeypatch, name, old, new):
-    """Edit the text of the candidates whose name starts with `name`."""
+    """Edit the text of the candidates whose name starts with a match of `name`."""
     epilogue_code = TemplateKernel.epilogue_code
 
     def edited(kernel):
         code = epilogue_code(kernel)
-        return code.replace(old, new) if kernel.config.name.startswith(name) else code
+        return code.replace(old, new) if re.match(name, kernel.config.name) else code
 
     monkeypatch.setattr(TemplateKernel, "epilogue_code", edited)

@@ -1,8 +1,9 @@
 """Decides every site of one graph, installs the winners, and records why."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
@@ -16,6 +17,8 @@ from .case import Case, Heat, reason_for
 from .progress import Progress
 from .schedule import Schedule
 from .trial import Rivals
+
+_Judge = Callable[[Sequence[Heat]], None]
 
 
 def settle(scheduler: Scheduler, rewrites: Sequence[merging.Rewrite]) -> None:
@@ -40,27 +43,44 @@ def settle(scheduler: Scheduler, rewrites: Sequence[merging.Rewrite]) -> None:
 
 def _decide(scheduler: Scheduler, ops: Mapping[str, Case], rewrites: Sequence[merging.Rewrite]) -> list[Case]:
     """Each op, then each rewrite in turn. Leaves the scheduler as it is, so that all of this can fail."""
-    schedule, built = Schedule(scheduler), Built()
+    schedule = Schedule(scheduler)
     cases = _plan(scheduler, schedule, ops)
     with Progress() as progress:
-        _race(list(ops.values()), built, progress)
+        tune = functools.partial(tuning.decide, built=Built(), progress=progress)
+        # An estimate waits for no kernel. So only those that are left at the end are built, all at once.
+        choose: _Judge = tune if _target.may_time() else tuning.estimate
+        _race(list(ops.values()), choose)
         for rewrite in rewrites:
             merged = _propose(rewrite, cases, schedule)
-            _race(merged, built, progress)
+            _race(merged, choose)
             for case in merged:
                 if case.choice:
                     cases = _adopt(case, cases)
                 else:
                     _reject(case, schedule)
-    return cases
+        unchecked = _target.current is _target.Target.GPU and not _target.may_time()
+        return _confirm(cases, tune, schedule) if unchecked else cases
 
 
-def _race(cases: Sequence[Case], built: Built, progress: Progress) -> None:
+def _confirm(cases: Sequence[Case], check: _Judge, schedule: Schedule) -> list[Case]:
+    """A merged site whose kernels all fail the check falls apart again."""
+    _race([case for case in reversed(cases) if case.choice], check)
+    confirmed = []
+    for case in cases:
+        if case.members and not case.choice:
+            _reject(case, schedule)
+            confirmed += _confirm(case.members[::-1], check, schedule)
+        else:
+            confirmed.append(case)
+    return confirmed
+
+
+def _race(cases: Sequence[Case], judge: _Judge) -> None:
     groups = _equal(cases)
     for leader, *_ in groups:
         with leader.attempt():
-            leader.heats = _heats(leader)
-    tuning.decide([heat for leader, *_ in groups for heat in leader.heats], built, progress)
+            leader.heats = leader.heats or _heats(leader)
+    judge([heat for leader, *_ in groups for heat in leader.heats])
     for leader, *others in groups:
         for case in others:
             case.follow(leader)

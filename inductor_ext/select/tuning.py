@@ -11,6 +11,13 @@ from .progress import Progress
 from .race import Race
 
 
+def estimate(heats: Sequence[Heat]) -> None:
+    """By the cost model, with nothing built or checked."""
+    for heat in heats:
+        with heat.attempt():
+            heat.outcome = race.by_estimate(heat.rivals.site, heat.favourite, heat.rival)
+
+
 def decide(heats: Sequence[Heat], built: build.Built, progress: Progress) -> None:
     """Kernels compile while later ones are generated, and while earlier ones race."""
     races = []

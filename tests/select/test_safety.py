@@ -18,7 +18,7 @@ from track import STOCK, sabotage
 
 from inductor_ext import config, select, testing
 from inductor_ext.lowering import special, templated
-from inductor_ext.select import buffers, contender, planner, race
+from inductor_ext.select import buffers, contender, planner, race, schedule
 from inductor_ext.select.timer import Timing
 from inductor_ext.templates.matmul import tensor_core
 
@@ -77,8 +77,8 @@ def test_a_kernel_that_cannot_build_drops_out(track, monkeypatch, broken, surviv
     ("owner", "name", "error", "step"),
     [
         (select, "enter", ValueError, "lowering"),
-        (planner.Planner, "__init__", KeyError, "tuning"),
-        (planner.Planner, "plan", KeyError, "tuning"),
+        (schedule.Schedule, "__init__", KeyError, "tuning"),
+        (planner, "plan", KeyError, "tuning"),
         (tensor_core, "configs", ZeroDivisionError, "tuning"),
         (contender.Contender, "bind", torch.OutOfMemoryError, "tuning"),
     ],
@@ -141,7 +141,9 @@ def test_tf32_is_used_only_where_the_vendor_uses_it(track, monkeypatch, rounds, 
 
     monkeypatch.setattr(templated, "takes_tf32", lambda *_: True)
     monkeypatch.setattr(extern_kernels, "mm", vendor)
-    monkeypatch.setattr(race.Race, "__init__", lambda self, _, choices: seen.extend(choices) or 1 / 0)
+    monkeypatch.setattr(
+        race.Race, "__init__", lambda self, rivals, choices, rival: seen.extend(choices) or 1 / 0
+    )
     seen = []
     with config.patch(mode="auto", effort="quick", _only=""):
         torch.compile(torch.mm)(q(48, 48, dtype=f32), q(48, 48, dtype=f32))

@@ -1,0 +1,69 @@
+"""A rewrite must beat the best that was found for its parts, and give their result."""
+
+import tempfile
+
+import pytest
+import torch
+from support import assert_same, decisions
+from support import quarters as q
+from track import sabotage
+
+from inductor_ext import config
+from inductor_ext.lowering.rewrites import gate
+from inductor_ext.select import build, race
+from inductor_ext.select.case import APART
+from inductor_ext.select.timer import Timing
+
+
+def gated(x, g, u):
+    return (x @ g).relu() * (x @ u)
+
+
+def run(**settings):
+    args = q(48, 48), q(48, 48), q(48, 48)
+    with config.patch({"mode": "auto", "effort": "quick", **settings}), decisions() as made:
+        assert_same(torch.compile(gated)(*args), gated(*args))
+    return made
+
+
+@pytest.mark.parametrize(("together", "kept"), [(50, True), (70, False)])
+def test_it_is_kept_only_if_faster_than_our_separate_kernels(track, together, kept):
+    def times(name):
+        time = 100 if "cuBLAS" in name else 60 if name == APART else together if "with" in name else 30
+        return Timing(time, time, 10)
+
+    track.times = times
+    first, second = run()
+    assert first.ours and second.ours
+    assert ("with gate" in first.winner, "with gate" in second.winner) == (kept, kept)
+    if kept:
+        assert (second.reason, second.margin) == ("1.20x separate kernels", 2)
+    else:
+        assert second.refusals["gate"] == "our best ran at 0.86x separate kernels"
+
+
+@pytest.mark.parametrize("effort", ["none", "quick"])
+def test_a_wrong_one_falls_apart(track, monkeypatch, tmp_path, effort):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    sabotage(monkeypatch, ".* with", "(rows < 48)", "(rows < 47)")
+    with pytest.warns(UserWarning, match="dropped .* with gate"):
+        first, second = run(mode="force", effort=effort)
+    assert first.ours and second.ours
+    assert "with" not in first.winner + second.winner
+    assert second.refusals["gate"] == "no candidate is left"
+
+
+def test_one_that_fails_leaves_the_parts_as_they_were(track, monkeypatch):
+    track.times = lambda name: Timing(*[100 if "cuBLAS" in name else 30] * 2, 10)
+    monkeypatch.setattr(gate, "propose", lambda *_: 1 / 0)
+    made = run()
+    assert [decision.ours for decision in made] == [True, True]
+    assert "ZeroDivisionError" in made[1].refusals["gate"]
+
+
+def test_without_timing_only_the_merged_kernel_is_built(track, monkeypatch):
+    started, start, races, run_race = set(), build.Built.start, [], race.Race.run
+    monkeypatch.setattr(build.Built, "start", lambda self, new: (started.update(new), start(self, new)))
+    monkeypatch.setattr(race.Race, "run", lambda *args: races.append(1) or run_race(*args))
+    assert "with gate" in run(mode="force", effort="none")[1].winner
+    assert (len(started), len(races)) == (2, 1)  # ours, and stock's pointwise kernel
