@@ -75,6 +75,21 @@ def test_samples(name, dtype):
     assert name in POINTWISE or any(decision.ours for decision in made)
 
 
+def test_scaled_mm_samples():
+    """They ask for a float8 result, which is stock's. There are none for `_int_mm` or `_grouped_mm`."""
+
+    def fn(*args):
+        return torch._scaled_mm(*args, out_dtype=f32)
+
+    for sample in infos()["torch._scaled_mm"].sample_inputs(DEVICE, torch.float8_e4m3fn):
+        args = sample.input, *sample.args
+        a, b, a_scale, b_scale = (arg.double() for arg in args)
+        with forced() as made:
+            got = torch.compile(fn, fullgraph=True, dynamic=False)(*args)
+        assert made[0].ours
+        assert_as_good_as_eager(got, fn(*args), a @ b * a_scale * b_scale)
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_error_inputs(name):
     def outcome(fn, sample):

@@ -44,9 +44,14 @@ def repaired() -> Iterator[None]:
 
 
 # The interpreter keeps bfloat16 as its bits, computes on those, and truncates where a GPU rounds.
+# It misreads the subnormal numbers of float8.
+
+_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def _widened(x: TensorHandle) -> TensorHandle:
+    if float8 := _FLOAT8.get(x.dtype.scalar.name):
+        return TensorHandle(torch.tensor(x.data).view(float8).float().numpy(), tl.float32)
     if x.dtype.scalar != tl.bfloat16:
         return x
     return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -64,7 +69,7 @@ _fp_to_fp = InterpreterBuilder.create_fp_to_fp
 
 
 def _convert(self: Any, x: TensorHandle, to: Any, rounding: Any) -> TensorHandle:
-    if x.dtype.scalar.is_fp8() or to.scalar.is_fp8():
+    if to.scalar.is_fp8() or (x.dtype.scalar.is_fp8() and x.dtype.scalar.name not in _FLOAT8):
         return _fp_to_fp(self, x, to, rounding)
     return _cast_to_nearest(self, x, to)
 

@@ -48,6 +48,19 @@ def test_scaled_mm(fast, per_row):
     assert_same(got, (x.float() @ w.float().T * scales[0] * scales[1] + bias).relu().to(bf16))
 
 
+@pytest.mark.parametrize("wide", [0, 1])
+def test_each_kind_of_float8_keeps_its_range(wide):
+    def fn(x, w, one):
+        return torch._scaled_mm(x, w.T, one, one, out_dtype=f32)
+
+    operands = [q(32, 64).to(e4m3), q(32, 64).to(e4m3)]
+    operands[wide] = (q(32, 64) * 4096).to(torch.float8_e5m2)
+    with forced() as made:
+        got = torch.compile(fn)(*operands, torch.ones((), device=DEVICE))
+    assert made[0].ours
+    assert_same(got, operands[0].float() @ operands[1].float().T)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("only", ["tensor_core", "persistent", "pingpong"])
 def test_long_float8_sums_keep_their_bits(only):
