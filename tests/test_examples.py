@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import benchmark
+import language_model
 import measure
 import models
 import op_speedup
@@ -98,3 +99,19 @@ def test_a_wrong_result_gets_no_speedup():
         "  ours               2.0       3.0        1.0   5.0e-01       7.0       2.0",
         "  our error is more than twice eager's, so its time does not count",
     ]
+
+
+def test_a_language_model_is_judged_only_where_eager_is_sure():
+    tokens, exact = torch.tensor([[0, 0, 0]]), torch.tensor([[[9.0, 0], [9, 0], [1, 1.01]]])
+    eager = exact + torch.tensor([0, 0.02])
+
+    def judged(position, change):
+        ours = eager.clone()
+        ours[0, position, 0] += change
+        found = language_model.Agreement.of(ours, eager, exact, tokens)
+        return found.clear, found.differing, found.holds
+
+    eager[0, 2, 0] += 0.02
+    assert judged(2, 1) == (2, 0, True)
+    assert judged(0, -10) == (2, 1, False)
+    assert judged(0, -6) == (2, 0, False)  # by its perplexity
