@@ -8,6 +8,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode | None
     origins -= after.node.origins if after else OrderedSet()
     # A copy or a bias that stock makes for a library call bears that call's name.
     origins -= OrderedSet(op.fx_node for op in V.graph.operations if isinstance(op, ir.ExternKernel))
+    origins = _serving(own, origins) if own and origins else origins
     working = [origin for origin in sorted(origins) if not getattr(origin.target, "is_view", False)]
     ops = [origin.meta.get("original_aten", origin.target) for origin in working]
     # Stock may take an op's bias out of it, as an add that still bears the op's name.
@@ -48,3 +50,20 @@ def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode | None
     names = ["bias"] if has_bias else []
     names += [op.overloadpacket.__name__ for op in ops if hasattr(op, "overloadpacket") and not op.is_view]
     return tuple(dict.fromkeys(_PLAINER.get(name, name) for name in names if name not in _HIDDEN))
+
+
+def _serving(op: Node, origins: OrderedSet[Node]) -> OrderedSet[Node]:
+    """Those that use the op's result or feed one that does.
+
+    A tensor that stock stores for a library call also bears the origins of that call's other arguments.
+    """
+    reached, node, last = {op}, op, max(origins)
+    while node < last:
+        node = node.next
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    kept: OrderedSet[Node] = OrderedSet()
+    for origin in sorted(origins, reverse=True):
+        if origin in reached or any(user in kept for user in origin.users):
+            kept.add(origin)
+    return kept

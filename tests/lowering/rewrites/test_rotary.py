@@ -1,18 +1,13 @@
 """Columns that read each other within a head."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import (
-    f32,
-    launches,
-    matches_eager,
-    merged,
-    meta,
-)
+from support import decisions, f32, launches, matches_eager, merged, meta
 from support import quarters as q
 
-from inductor_ext import testing
+from inductor_ext import config, testing
 
 
 @pytest.mark.parametrize("turn", [parts.rotate, parts.rotate_neighbours])
@@ -30,7 +25,7 @@ def test_rotary(turn, size):
     "fn",
     [
         lambda y: parts.rotate(y.unflatten(-1, (-1, 24)), 2, 3),
-        lambda y: parts.rotate_some(y.unflatten(-1, (-1, 32)), y[:1, :32], y[:1, :32]),
+        lambda y: parts.rotate_some(y.unflatten(-1, (-1, 32)), y[:1, :32].sign(), y[1:2, :32].sign()),
         lambda y: y + y.roll(1, 0),
         lambda y: y + y.roll(1, 1),
     ],
@@ -41,6 +36,18 @@ def test_other_neighbours_are_refused(fn):
         lambda x, w: fn(F.linear(x, w)), lambda: (q(19, 40), q(96, 40)), options=parts.AS_ON_A_GPU
     )
     assert "rotary" not in decision.winner
+
+
+def test_the_report_names_only_the_code_that_is_in_the_kernel():
+    def fn(x, w, cos, sin, keep):
+        q = parts.rotate(parts.heads(x, w, 64), cos, sin)
+        mask = torch.where(keep > 0, 0.0, -1e4).to(x.dtype)
+        return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, mask, False)[0]
+
+    args = meta(2, 512, 256), meta(256, 256), meta(512, 64), meta(512, 64), meta(2, 4, 512, 512)
+    with config.patch(mode="force"), decisions() as made:
+        testing.generated_code(fn, *args)
+    assert made[0].fused == ("mul", "neg", "cat", "add")
 
 
 def test_a_padded_read_gives_the_padding():
