@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from workload import Workload
 
-Tensor = torch.Tensor
 Normal = Callable[..., Tensor]
 Finish = Callable[[Tensor], Tensor]
 

@@ -1,6 +1,7 @@
 """One small, ragged problem for each strategy, and for each form that has a schedule of its own."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,18 @@ from ._failure import describe
 from .report import report
 
 
+def _relu(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return y.relu()
+
+
+def _and_back(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return y.relu() @ weight
+
+
+def _less_row_sums(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return y - y.sum(-1, keepdim=True, dtype=torch.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Check:
     label: str
@@ -17,6 +30,8 @@ class Check:
     x: tuple[int, ...] = (264, 200)
     weight: tuple[int, ...] = (136, 200)
     dtype: torch.dtype = torch.float16
+    then: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _relu
+    """What follows the product."""
 
     @property
     def op(self) -> str:
@@ -24,8 +39,9 @@ class Check:
 
     def _compute(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if self.op == "matmul":
-            return F.linear(x, weight).relu()
-        return F.conv2d(x, weight, padding=self.weight[2] // 2, groups=self.x[1] // self.weight[1]).relu()
+            return self.then(F.linear(x, weight), weight)
+        y = F.conv2d(x, weight, padding=self.weight[2] // 2, groups=self.x[1] // self.weight[1])
+        return self.then(y, weight)
 
     def run(self, device: str) -> tuple[bool, str]:
         """Whether it passed, and a verdict to print. A strategy that the device lacks passes."""
@@ -36,7 +52,8 @@ class Check:
         try:
             with config.patch(mode="force", effort="none", _only="^" + self.label.replace(" ", " .*")):
                 got = torch.compile(self._compute, options={"shape_padding": False})(*args)
-            right = torch.equal(got.cpu().double(), self._compute(*(arg.cpu().double() for arg in args)))
+            exact = self._compute(*(arg.cpu().double() for arg in args))
+            right = torch.equal(got.cpu(), exact.to(got.dtype))
         except Exception as error:
             return False, f"FAILED: {describe(error)}"
         decision = report()[-1]
@@ -52,10 +69,15 @@ CHECKS = (
     Check("simple", (5, 33), (7, 33)),
     Check("tiled", dtype=torch.float32),
     Check("tensor_core"),
+    Check("split", (5, 1040), (24, 1040)),
+    Check("streaming", (5, 272), (40, 272)),
+    Check("streaming split", (5, 4112), (40, 4112)),
+    Check("chain", (264, 40), (136, 40), then=_and_back),
     Check("persistent"),
     Check("pingpong unrolled"),
     Check("pingpong looped"),
     Check("pingpong together"),
+    Check("pingpong norm", weight=(512, 200), then=_less_row_sums),
     Check("gather", (3, 20, 9, 7), (24, 20, 1, 1)),
     Check("gather split", (1, 64, 5, 5), (24, 64, 3, 3)),
     Check("resident stages", (2, 3, 18, 20), (24, 3, 3, 3)),

@@ -92,7 +92,7 @@ def _weight_only(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> matmul.Probl
     )
 
 
-LOWERINGS = {
+LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten._scaled_mm.default: functools.partial(_lower, "_scaled_mm"),
     aten._int_mm.default: functools.partial(_lower, "_int_mm"),
     aten._weight_int8pack_mm.default: _lower_weight_only,

@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 import sympy
+from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -83,8 +84,9 @@ def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_
     They either read `output`, as an epilogue does, or write it, as a prologue does.
     """
     visit = next(visits(nodes, output.buffer))
-    deps = (dep for node in nodes for dep in node.read_writes.reads_and_writes())
-    if len({dep.normalize() for dep in deps if dep.name == output.buffer}) != 1:
+    deps = [dep for node in nodes for dep in node.read_writes.reads_and_writes() if dep.name == output.buffer]
+    orders = {dep.normalize() if isinstance(dep, MemoryDep) else dep for dep in deps}
+    if sum(not isinstance(order, WeakDep) for order in orders) != 1:  # a weak one only keeps an order in time
         raise Refusal("it reads the result in more than one order")
     window = _window(visit.origin, sympy.prod(visit.sizes), output, alignment)
     start, steps = int(window.offset - output.offset), _steps(nodes, visit, window)

@@ -8,7 +8,7 @@ from inductor_ext import config, testing
 def test_a_module_is_left_as_it_was():
     model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU(), torch.nn.Linear(48, 40)).half()
     with config.patch(mode="force"), torch.no_grad():
-        assert launches(testing.generated_code(model, torch.ones(4, 16, 32).half())) == ["template"] * 2
+        assert launches(testing.generated_code(model, torch.ones(4, 16, 32).half())) == ["template"]
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
 
 

@@ -101,7 +101,8 @@ class Site:
         with ir.IRNode.current_origins(self.buffer.origins):
             template = choice.output_node().data.data
         template.origin_node = self.buffer.origin_node
-        gone = [*[self.feeder] * with_prologue, *self.kernels[1:]]
+        feeders = [self.feeder] if self.feeder and with_prologue else []
+        gone = [*feeders, *self.kernels[1:]]
         taken_in = [
             *self.kernels[0].get_nodes()[1:],
             *(node for kernel in gone for node in kernel.get_nodes()),

@@ -7,7 +7,9 @@ after:   one kernel, in which `h` never reaches memory
 from collections.abc import Sequence
 
 from inductor_ext.select import Merger, Schedule, Site
-from inductor_ext.templates.matmul import chain
+from inductor_ext.templates.epilogue import Epilogue
+from inductor_ext.templates.matmul import Problem, chain
+from inductor_ext.templates.matrix import Matrix
 from inductor_ext.templates.placement import Part
 from inductor_ext.templates.prologue import Prologue
 
@@ -26,24 +28,22 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
     if not source or not (first := products.single(source)):
         return None
     middle = source.epilogue
-    narrow = first.k.is_number and first.k <= chain.WIDEST and first.n.is_number and first.n > first.k
-    plain = (
-        first.alpha == first.beta == 1
-        and not first.scales
-        and not (first.bias and any(first.bias.stride[:2]))
-    )
-    halves = {m.dtype for p in (first, last) for m in (p.a, p.b, p.output)} == {
-        last.dtype
-    } and last.dtype.itemsize == 2
     private = last.a.buffer in schedule.unneeded([*source.kernels, *site.kernels])
-    alone = [store.as_matrix() for store in middle.stores] == [last.a]
-    if (
-        not (narrow and plain and halves and private and alone)
-        or middle.windows
-        or middle.reduces
-        or middle.reach
-    ):
+    if not (_can_lead(first, last) and private and _computes_only(middle, last.a)):
         return None
-    prologue = Prologue(last.a, Part(tuple(middle.steps), 0, last.a.size), source=first.output)
-    problem = chain.Chain(**vars(last) | {"prologue": prologue, "first": first})
-    return Merger([source, site], problem, site.epilogue.parts, [chain])
+    between = Prologue(last.a, Part(tuple(middle.steps), 0, last.a.size), source=first.output)
+    return Merger([source, site], chain.Chain.of(first, between, last), site.epilogue.parts, [chain])
+
+
+def _can_lead(first: Problem, last: Problem) -> bool:
+    narrow = first.k.is_number and first.k <= chain.WIDEST and first.n.is_number and first.n > first.k
+    unscaled = first.alpha == first.beta == 1 and not first.scales
+    bias_is_a_row = not (first.bias and any(first.bias.stride[:2]))
+    dtypes = {matrix.dtype for p in (first, last) for matrix in (p.a, p.b, p.output)}
+    return bool(narrow) and unscaled and bias_is_a_row and len(dtypes) == 1 and last.dtype.itemsize == 2
+
+
+def _computes_only(epilogue: Epilogue, hidden: Matrix) -> bool:
+    """Element by element."""
+    along_rows = epilogue.windows or epilogue.reduces or epilogue.reach
+    return not along_rows and [store.as_matrix() for store in epilogue.stores] == [hidden]

@@ -1,8 +1,11 @@
 """Two products and the code between them. Each block of the hidden layer is used as it is made."""
 
 import dataclasses
+from typing import Any
 
+from ..device import REGISTERS
 from ..epilogue import Epilogue
+from ..prologue import Prologue
 from ..strategy import Config
 from ..tensor import Tensor
 from . import cost
@@ -23,6 +26,11 @@ class Chain(Problem):
 
     first: Problem
 
+    @staticmethod
+    def of(first: Problem, between: Prologue, last: Problem) -> "Chain":
+        fields: dict[str, Any] = {**vars(last), "prologue": between}
+        return Chain(first=first, **fields)
+
     @property
     def inputs(self) -> dict[str, Tensor]:
         own = {f"{name}2": operand for name, operand in super().inputs.items() if name != "A"}
@@ -38,7 +46,7 @@ def configs(problem: Chain, epilogue: Epilogue) -> list[Config]:
         tile = Tile(rows, width, hidden)
         shared = 2 * (rows * depth + stages * hidden * (depth + width))
         registers = rows * (width + 2 * hidden) // (32 * warps) + 40
-        resident = min(device.programs_per_sm(shared), 65536 // (32 * warps * registers))
+        resident = min(device.programs_per_sm(shared), REGISTERS // (32 * warps * registers))
         if not resident or registers > 240:
             continue
         # A block of the hidden layer, in cycles. Programs that share an SM overlap the two kinds of work.

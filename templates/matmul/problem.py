@@ -25,7 +25,6 @@ class Problem(Product):
     a: Matrix
     b: Matrix
     """It may have 8 bits where `a` has 16."""
-    second: "Problem | None" = None
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -76,7 +75,7 @@ class Problem(Product):
             if reason := matrix.why_not_tma():
                 raise Refusal(f"TMA cannot read the {name} operand: {reason}")
         if self.b.dtype != self.dtype:
-            raise Refusal("TMA cannot convert the weights")
+            raise Refusal("its operands differ in dtype")
         if self.dtype.itemsize == 1 and (self.a.column_major or not self.b.column_major):
             raise Refusal("8-bit operands must be contiguous along K")
         if self.second:

@@ -19,6 +19,8 @@ from ..tensor import Tensor
 from . import cost
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from ..prologue import Prologue
 
 
@@ -38,7 +40,7 @@ class Product(abc.ABC):
     scales: tuple[Matrix, ...] = ()
     fast_sums: bool = True
     """Whether tensor cores may sum all of K. They keep few bits of a sum of float8 products."""
-    second: "Product | None" = None
+    second: "Self | None" = None
     prologue: "Prologue | None" = None
     offsets: Tensor | None = None
 

@@ -4,14 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import (
-    DEVICE,
-    assert_same,
-    bf16,
-    decisions,
-    forced,
-    meta,
-)
+from support import DEVICE, assert_same, bf16, decisions, forced, meta
 from support import quarters as q
 
 from inductor_ext import testing

@@ -28,8 +28,6 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1, ws_ptr):
     SPLITS: tl.constexpr = 8
     SPAN: tl.constexpr = 576
     INDEX: tl.constexpr = tl.int32
-    X = arg_X
-    W = arg_W
 
     tile, share = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     counter = split_k.counter(ws_ptr, tile, SPLITS, BLOCK_M * BLOCK_N)
@@ -79,8 +77,6 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     STEPS: tl.constexpr = 5
     STAGES: tl.constexpr = 1
     INDEX: tl.constexpr = tl.int32
-    X = arg_X
-    W = arg_W
 
     BATCHES, M, N, K = 1, 100352, 64, 154
     down = (M + BLOCK_M - 1) // BLOCK_M
@@ -139,8 +135,6 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     SPAN: tl.constexpr = 9
     OPEN: tl.constexpr = 3
     INDEX: tl.constexpr = tl.int32
-    X = arg_X
-    W = arg_W
 
     P, Q = tl.cast(14, INDEX), tl.cast(14, INDEX)
     bands, strips = (P + BAND - 1) // BAND, (Q + STRIP - 1) // STRIP
@@ -222,8 +216,6 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     BLOCK_N: tl.constexpr = 2
     BLOCK_K: tl.constexpr = 1
     INDEX: tl.constexpr = tl.int32
-    X = arg_X
-    W = arg_W
 
     M = tl.cast(400, INDEX)
     batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, 32, BLOCK_M, BLOCK_N)

@@ -25,13 +25,13 @@ def skip_connection(x, w, other):
 # x is [4, 10, 32], w is [32, 48] and other is [4, 10, 48].
 CASES = {
     "behind a view": (lambda x, w, other: (x @ w).relu() + other, [T]),
-    "two outputs": (lambda x, w, other: ((x @ w).relu(), (x @ w).relu() * other), [T, T]),
+    "two outputs": (lambda x, w, other: (y := (x @ w).relu(), y * other), [T]),
     "a cast": (lambda x, w, other: (x @ w).float() / 3, [T]),
     "split heads": (lambda x, w, other: (x @ w).view(4, 10, 6, 8).transpose(1, 2).contiguous(), [T]),
     "a transposed operand": (lambda x, w, other: (x @ w) * other.view(48, 10, 4).permute(2, 1, 0), [T]),
     "a padded operand": (lambda x, w, other: (x @ w) + F.pad(other[..., :40], (3, 5), value=2), [T]),
     "a gate": (lambda x, w, other: (x @ w).relu() * (x.flip(0) @ w), [T, P, T]),
-    "halves": (lambda x, w, other: torch.mul(*(x @ w).chunk(2, -1)), [T, P]),
+    "halves": (lambda x, w, other: torch.mul(*(x @ w).chunk(2, -1)), [T]),
     "two orders": (lambda x, w, other: (y := x @ w) + y.flip(-1), [T, P]),
     "a broadcast result": (lambda x, w, other: (x @ w)[:, None] + other, [T, P]),
     "a reduction": (lambda x, w, other: (x @ w).amax(-1), [T, R]),

@@ -24,9 +24,6 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     BLOCK_N: tl.constexpr = 8
     BLOCK_K: tl.constexpr = 128
     INDEX: tl.constexpr = tl.int32
-    Bias = arg_Bias
-    A = arg_A
-    B = arg_B
 
     BATCHES, M, N, K = 1, 3, 3072, 768
     batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
@@ -63,8 +60,6 @@ def kernel(arg_A, arg_B, in_ptr2, out_ptr1):
     BLOCK_N: tl.constexpr = 64
     BLOCK_K: tl.constexpr = 16
     INDEX: tl.constexpr = tl.int32
-    A = arg_A
-    B = arg_B
 
     BATCHES, M, N, K = 1, 1000, 3072, 768
     batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
@@ -103,9 +98,6 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     INDEX: tl.constexpr = tl.int32
-    Bias = arg_Bias
-    A = arg_A
-    B = arg_B
 
     BATCHES, M, N, K = 1, 1000, 3072, 768
     batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
@@ -141,9 +133,6 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
     INDEX: tl.constexpr = tl.int32
-    Bias = arg_Bias
-    A = arg_A
-    B = arg_B
 
     BATCHES, M, N, K = 1, 1000, 3072, 768
     a_blocks = tl.make_tensor_descriptor(arg_A, [1000, 768], [768, 1], [BLOCK_M, BLOCK_K])
@@ -194,9 +183,6 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     SLABS: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
-    Bias = arg_Bias
-    A = arg_A
-    B = arg_B
 
     a_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES * BLOCK_M // 64, 64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
@@ -286,11 +272,11 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
         top += 64 * FIRST_SLAB
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
         down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
-        acc0 = gl.zeros((64, BLOCK_N), gl.float32, MMA)
+        acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
         row = top + 64 * 0
         rows = (row + down).to(INDEX)
         acc0 = gl.broadcast(acc0, tl.load(arg_Bias + (cols)).to(tl.float32))[1]
-        acc1 = gl.zeros((64, BLOCK_N), gl.float32, MMA)
+        acc1 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
         row = top + 64 * 1
         rows = (row + down).to(INDEX)
         acc1 = gl.broadcast(acc1, tl.load(arg_Bias + (cols)).to(tl.float32))[1]

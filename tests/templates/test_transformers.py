@@ -16,5 +16,7 @@ def test_every_config_agrees_with_stock(name, rows):
         ones = torch.ones(size, device="cuda")
         return (ones.cumsum(0) / len(ones) * rows).int() if dtype == torch.int32 else ones.to(dtype)
 
+    if name == "cast weights" and rows > 512:
+        pytest.skip("with so many rows the weights are converted once, by stock")
     word, fn, *args = transformers_parts.catalogue(make, rows)[name]
     assert verify_every_config(fn, *args, only=word)

@@ -3,13 +3,7 @@
 import pytest
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import (
-    f32,
-    launches,
-    matches_eager,
-    merged,
-    meta,
-)
+from support import f32, launches, matches_eager, merged, meta
 from support import quarters as q
 
 from inductor_ext import testing

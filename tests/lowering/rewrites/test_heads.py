@@ -3,9 +3,7 @@
 import pytest
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import (
-    merged,
-)
+from support import merged
 from support import quarters as q
 
 

@@ -3,10 +3,7 @@
 import pytest
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import (
-    matches_eager,
-    merged,
-)
+from support import matches_eager, merged
 from support import quarters as q
 
 

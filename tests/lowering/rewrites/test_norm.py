@@ -4,14 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import (
-    assert_within_contract,
-    forced,
-    launches,
-    matches_eager,
-    merged,
-    meta,
-)
+from support import assert_within_contract, forced, launches, matches_eager, merged, meta
 from support import quarters as q
 
 from inductor_ext import config, testing
