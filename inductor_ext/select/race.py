@@ -22,6 +22,7 @@ from .verify import Check
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
 _MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
+_MERGER_MARGIN = 0.15  # the estimates for merged sites rest on few measurements
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
 _GAP = 1.3  # microseconds that a CUDA graph saves on a launch
@@ -50,7 +51,7 @@ class Rival:
 def by_estimate(site: Site, choice: Choice, rival: Rival) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
-    if choice.config.cycles < (1 - _MODEL_MARGIN) * rival.cycles:
+    if choice.config.cycles < (1 - (_MERGER_MARGIN if site.members else _MODEL_MARGIN)) * rival.cycles:
         return Outcome(choice.name, f"estimated faster than {rival.name}")
     return Outcome(None, "no clear gain by the cost model")
 

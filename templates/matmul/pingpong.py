@@ -24,8 +24,8 @@ from .product import Product
 NAME = "pingpong"
 
 _SETUP = 4400  # cycles to build the descriptors and hand out the registers
-_EXCHANGE = 2000  # cycles for a team to pool its sums
-_SPILLING = 1.15  # times the estimate. Not fitted: it keeps such a tile from being chosen untimed.
+_EXCHANGE = 10000  # cycles that a team adds to a slab's epilogue, fitted to a LayerNorm over six tiles
+_SPILLING = 1.5  # times the estimate. Not fitted: it keeps such a tile from being chosen untimed.
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
 _REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups

@@ -6,7 +6,7 @@ import transformers_parts as parts
 from support import f32, launches, matches_eager, merged, meta
 from support import quarters as q
 
-from inductor_ext import testing
+from inductor_ext import config, testing
 
 
 @pytest.mark.parametrize("biases", ["", "g", "u", "gu"])
@@ -63,5 +63,6 @@ def test_lookalikes_are_not_merged(fn):
 
 
 def test_neither_product_is_allocated():
-    code = testing.generated_code(parts.gated, meta(8192, 512), meta(2048, 512), meta(2048, 512))
+    with config.patch(mode="force"):
+        code = testing.generated_code(parts.gated, meta(8192, 512), meta(2048, 512), meta(2048, 512))
     assert (launches(code), code.count("= empty_strided_cuda(")) == (["template"], 1)

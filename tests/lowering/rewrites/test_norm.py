@@ -55,6 +55,15 @@ def test_other_reductions_stay_outside(fn):
     assert "norm" not in decision.winner
 
 
+@pytest.mark.parametrize(("width", "kernels"), [(96, ["template"]), (768, ["addmm", "reduction"])])
+def test_untimed_only_rows_that_fit_a_tile_are_taken(width, kernels):
+    """A team has measured at half the speed of separate kernels."""
+    sizes = [(32, 512, width), (width, width), (width,), (32, 512, width), (width,), (width,)]
+    assert (
+        launches(testing.generated_code(parts.then_layer_norm, *(meta(*size) for size in sizes))) == kernels
+    )
+
+
 def test_the_residual_stream_is_not_added_up_again():
     def fn(h, w, scale):
         for _ in range(4):
