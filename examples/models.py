@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -88,6 +89,12 @@ def known(name: str) -> str:
     return name
 
 
+def _needs_a_mask(model: torch.nn.Module) -> bool:
+    """Given none, a compiled encoder broadcasts one along the keys, which rules out fused attention."""
+    causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    return not causal and list(inspect.signature(model.forward).parameters)[1:2] == ["attention_mask"]
+
+
 def workload(
     name: str, batch: int, tokens: int, dtype: torch.dtype, device: str = "cuda", channels_first: bool = False
 ) -> Workload:
@@ -105,5 +112,6 @@ def workload(
     else:
         x = torch.randn(batch, *takes, device=device).to(dtype)
         x = x.contiguous(memory_format=layout) if x.dim() == 4 else x
+    masks = (torch.ones_like(x),) if isinstance(takes, int) and _needs_a_mask(model) else ()
     words = [name, "x".join(map(str, x.shape)), str(dtype).removeprefix("torch.")]
-    return Workload(" ".join(words + ["channels first"] * channels_first), model, (x,))
+    return Workload(" ".join(words + ["channels first"] * channels_first), model, (x, *masks))
