@@ -57,11 +57,11 @@ def _serving(op: Node, origins: OrderedSet[Node]) -> OrderedSet[Node]:
 
     A tensor that stock stores for a library call also bears the origins of that call's other arguments.
     """
-    reached, node, last = {op}, op, max(origins)
-    while node < last:
-        node = node.next
-        if not reached.isdisjoint(node.all_input_nodes):
-            reached.add(node)
+    reached, pending, last = {op}, [op], max(origins)
+    while pending:
+        users = {user for user in pending.pop().users if not last < user} - reached
+        reached |= users
+        pending += users
     kept: OrderedSet[Node] = OrderedSet()
     for origin in sorted(origins, reverse=True):
         if origin in reached or any(user in kept for user in origin.users):
