@@ -126,6 +126,11 @@ class Epilogue:
         """The width of the runs of columns that read each other."""
         return max((2 * source.partner for part in self.parts for source in part.sources.values()), default=0)
 
+    @property
+    def elementwise(self) -> bool:
+        """Whether it treats all columns alike, and each by itself."""
+        return not (self.windows or self.reduces or self.reach)
+
     def suits(self, width: int) -> bool:
         """Whether no tile of this width straddles the edge of a window, a piece or a run."""
         edges = [start for start, _ in self.output.pieces]

@@ -85,9 +85,12 @@ class Case:
     """What is to be installed."""
     branches: list[tuple[int, Choice | None]] = dataclasses.field(default_factory=list)
     """The winner from each amount of work on. None stands for stock."""
-    members: Sequence["Case"] = ()
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why rewrites were not kept."""
+
+    @property
+    def members(self) -> Sequence["Case"]:
+        return self.own.members if self.own else ()
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:

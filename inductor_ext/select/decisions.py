@@ -7,21 +7,24 @@ from torch._inductor.codegen.wrapper import pexpr
 from inductor_ext.report import Decision
 
 from .case import APART, Case
+from .ledger import Entry
 from .race import Outcome
 
 
 def of(case: Case) -> list[tuple[Case, Decision]]:
     """For each op in it, the op's own case and its decision. A merged site's times go to its last op."""
-    own = _own(case)
-    if not case.members:
-        return [(case, own)]
-    *others, (last, _) = (pair for member in case.members for pair in of(member))
+    own, (*others, last) = _own(case), _ops(case)
     reason = f"in one kernel with {own.op} {own.problem}"
     shared = dataclasses.replace(own, reason=reason, fused=(), times={}, refusals={}, margin=None)
-    return [
-        *((op, dataclasses.replace(shared, op=d.op, problem=d.problem, source=d.source)) for op, d in others),
-        (last, own),
-    ]
+
+    def shared_by(entry: Entry) -> Decision:
+        return dataclasses.replace(shared, op=entry.op, problem=entry.summary, source=entry.source)
+
+    return [*((op, shared_by(op.entry)) for op in others), (last, own)]
+
+
+def _ops(case: Case) -> list[Case]:
+    return [op for member in case.members for op in _ops(member)] or [case]
 
 
 def _own(case: Case) -> Decision:

@@ -33,9 +33,7 @@ def plan(schedule: Schedule, name: str, entry: Entry) -> Site:
         raise Refusal("max-autotune chose a kernel that cannot be raced")
     problem = entry.problem(node.node.inputs, node.node)
     kernels, parts, refusals = [own], [place(attached, problem.output)] if attached else [], {}
-    for reader in schedule.free_readers(name):
-        if reader.is_reduction():
-            continue
+    for reader in schedule.pointwise_readers(name):
         try:
             parts.append(_part(schedule, reader, kernels, problem))
             kernels.append(reader)

@@ -60,8 +60,7 @@ def foregone(site: Site, best: Choice, rival: Rival) -> Outcome | None:
     """The outcome, if it takes no kernel to find it."""
     if not _target.may_time():
         outcome = by_estimate(site, best, rival)
-        must_verify = outcome.winner and _target.current is _target.Target.GPU
-        return None if must_verify else outcome
+        return None if outcome.winner else outcome  # a winner must be verified
     if config.effort == "quick" and not _target.forced() and not site.members:
         reason = site.problem.why_no_win(site.epilogue)
         return Outcome(None, f"not tuned: {reason}") if reason else None

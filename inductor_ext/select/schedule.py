@@ -43,6 +43,9 @@ class Schedule:
         ]
         return sorted(readers, key=self.position.__getitem__)
 
+    def pointwise_readers(self, name: str) -> list[BaseSchedulerNode]:
+        return [kernel for kernel in self.free_readers(name) if not kernel.is_reduction()]
+
     def private_feeder(self, name: str, reader: BaseSchedulerNode) -> BaseSchedulerNode | None:
         """The free pointwise kernel that computes this buffer, if it serves nothing but `reader`."""
         feeder = self.writer.get(name)

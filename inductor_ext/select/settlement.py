@@ -122,9 +122,7 @@ def _propose(rewrite: merging.Rewrite, cases: Sequence[Case], schedule: Schedule
             ):
                 site = merging.merge(rewrite.NAME, merger, schedule)
                 members = [*(free.pop(id(member)) for member in site.members[:-1]), case]
-                merged.append(
-                    Case(site.entry, site, Heat(Rivals(site), {}, members), members=members, notes=case.notes)
-                )
+                merged.append(Case(site.entry, site, Heat(Rivals(site), {}, members), notes=case.notes))
                 schedule.claim(site.kernels)
         except Exception as error:
             case.notes[rewrite.NAME] = reason_for(error)

@@ -29,19 +29,18 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
         return None
     read = {load.buffer for load in site.epilogue.tile_loads}
     for other in earlier:
-        if read & {store.buffer for store in other.epilogue.stores}:
-            first = products.single(other)
-            same = first and products.alike(first, problem) and first.size == problem.size
-            if (
-                first
-                and same
-                and not (other.epilogue.windows or other.epilogue.reduces or other.epilogue.reach)
-            ):
-                parts = [*other.epilogue.parts, *site.epilogue.parts]
-                return Merger(
-                    [other, site], dataclasses.replace(problem, second=first), parts, matmul.WIDENED
-                )
-    readers = [] if site.epilogue.parts else products.pointwise_readers(site, schedule)
+        if not read & {store.buffer for store in other.epilogue.stores}:
+            continue
+        first = products.single(other)
+        if (
+            first
+            and products.alike(first, problem)
+            and first.size == problem.size
+            and other.epilogue.elementwise
+        ):
+            parts = [*other.epilogue.parts, *site.epilogue.parts]
+            return Merger([other, site], dataclasses.replace(problem, second=first), parts, matmul.WIDENED)
+    readers = [] if site.epilogue.parts else schedule.pointwise_readers(problem.output.buffer)
     return next(filter(None, (_of_one_weight(site, problem, reader) for reader in readers)), None)
 
 

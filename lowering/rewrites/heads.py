@@ -23,7 +23,7 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
     if not (problem := products.single(site)):
         return None
     parts = {}
-    for reader in products.pointwise_readers(site, schedule):
+    for reader in schedule.pointwise_readers(problem.output.buffer):
         with contextlib.suppress(Refusal):  # the site has the reason on record
             if (part := place(reader.get_nodes(), problem.output, _ALIGNMENT)).masked:
                 parts[reader] = part

@@ -7,9 +7,7 @@ after:   one kernel, in which `h` never reaches memory
 from collections.abc import Sequence
 
 from inductor_ext.select import Merger, Schedule, Site
-from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.matmul import Problem, chain
-from inductor_ext.templates.matrix import Matrix
 from inductor_ext.templates.placement import Part
 from inductor_ext.templates.prologue import Prologue
 
@@ -29,7 +27,8 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
         return None
     middle = source.epilogue
     private = last.a.buffer in schedule.unneeded([*source.kernels, *site.kernels])
-    if not (_can_lead(first, last) and private and _computes_only(middle, last.a)):
+    alone = [store.as_matrix() for store in middle.stores] == [last.a]
+    if not (_can_lead(first, last) and private and alone and middle.elementwise):
         return None
     between = Prologue(last.a, Part(tuple(middle.steps), 0, last.a.size), source=first.output)
     return Merger([source, site], chain.Chain.of(first, between, last), site.epilogue.parts, [chain])
@@ -41,9 +40,3 @@ def _can_lead(first: Problem, last: Problem) -> bool:
     bias_is_a_row = not (first.bias and any(first.bias.stride[:2]))
     dtypes = {matrix.dtype for p in (first, last) for matrix in (p.a, p.b, p.output)}
     return bool(narrow) and unscaled and bias_is_a_row and len(dtypes) == 1 and last.dtype.itemsize == 2
-
-
-def _computes_only(epilogue: Epilogue, hidden: Matrix) -> bool:
-    """Element by element."""
-    along_rows = epilogue.windows or epilogue.reduces or epilogue.reach
-    return not along_rows and [store.as_matrix() for store in epilogue.stores] == [hidden]

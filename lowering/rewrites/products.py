@@ -1,10 +1,6 @@
 """What the rewrites of matmuls ask about a site."""
 
-from collections.abc import Iterator
-
-from torch._inductor.scheduler import BaseSchedulerNode
-
-from inductor_ext.select import Schedule, Site
+from inductor_ext.select import Site
 from inductor_ext.templates.matmul import Problem
 
 
@@ -23,8 +19,3 @@ def alike(left: Problem, right: Problem) -> bool:
         return p.a, p.b.dtype, p.b.stride, p.output.dtype, p.tf32, p.fast_sums
 
     return form(left) == form(right)
-
-
-def pointwise_readers(site: Site, schedule: Schedule) -> Iterator[BaseSchedulerNode]:
-    """Those of the product that the site's own epilogue could not take."""
-    return (k for k in schedule.free_readers(site.problem.output.buffer) if not k.is_reduction())

@@ -33,7 +33,7 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
     problem = products.single(site)
     if not problem or not problem.n.is_number or problem.output.stride[2] != 1:
         return None
-    for reader in products.pointwise_readers(site, schedule):
+    for reader in schedule.pointwise_readers(problem.output.buffer):
         reads = list(visits(reader.get_nodes(), problem.output.buffer))
         # A gate also reads the result twice, but has half as many elements.
         if len(reads) > 1 and (sympy.prod(reads[0].sizes) - sympy.prod(problem.output.size)).expand() == 0:

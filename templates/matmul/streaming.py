@@ -5,11 +5,11 @@ program starts while the kernel before it still runs, and fetches its first weig
 most half of an SM's shared memory.
 """
 
-import math
-
 from torch._inductor import ir
+from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 
+from ..device import register_limit
 from ..epilogue import Epilogue
 from ..strategy import Config, Refusal
 from ..tensor import is_multiple
@@ -31,7 +31,7 @@ _TILES = ((16, 256), (16, 128), (32, 128), (32, 64), (64, 64))
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     _require_stream(problem, epilogue)
     device, size, found = problem.device, problem.b.dtype.itemsize, []
-    height = max(16, 2 ** math.ceil(math.log2(problem.hints[1])))
+    height = max(16, next_power_of_2(problem.hints[1]))
     down = 2 if height > 32 else 1  # warps
     overlaps = device.capability >= (9, 0)
     for width, run in _TILES:
@@ -74,7 +74,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                     },
                     gluon=True,
                     workspace=tile.split_workspace(problem),
-                    registers=128 if registers <= 100 else None,  # so that two programs fit on an SM
+                    registers=register_limit(_WARPS, programs=2) if registers <= 100 else None,
                     overlaps=overlaps,
                 )
             )
