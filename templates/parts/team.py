@@ -24,6 +24,7 @@ _SEND = gl.constexpr("""{
 _POLL = """
     ld.relaxed.gpu.global.b128 message, [${address}]; mov.b128 {{sums{i}, tag}}, message;
     setp.ne.or.b64 missing, tag, $12, missing;"""
+# A warp leaves the loop as one. If its threads left apart, every later shuffle would take a slow path.
 _RECEIVE = gl.constexpr(f"""{{
     .reg .pred missing, bad; .reg .b32 polls; .reg .b64 tag, sums<4>; .reg .b128 message;
     mov.b32 polls, 0;
@@ -31,9 +32,19 @@ AGAIN:
     setp.eq.b32 bad, polls, {_PATIENCE}; {FAULT}
     add.s32 polls, polls, 1; mov.pred missing, 0;
     {"".join(_POLL.format(i=i, address=8 + i) for i in range(4))}
-    @missing bra AGAIN;
+    vote.sync.any.pred missing, missing, -1; @missing bra.uni AGAIN;
     {" ".join(f"mov.b64 {{${i}, ${4 + i}}}, sums{i};" for i in range(4))}
 }}""")
+
+
+@gluon.constexpr_function
+def layout(members: int, width: int) -> gl.DistributedLinearLayout:
+    """Of (rows, peers). A row stays in the warp that has it in the epilogue, where two threads share it."""
+    peers = max(2 * _AT_ONCE.value, 1 << (members - 1).bit_length())
+    rows, low = [[1 << bit, 0] for bit in range(6)], (256 // width).bit_length() - 1
+    registers = [[0, 1 << bit] for bit in range(1, peers.bit_length() - 1)]
+    lanes = [[0, 1], *rows[low + 2 :], *rows[:low]]
+    return gl.DistributedLinearLayout(registers, lanes, rows[low : low + 2], [], [64, peers])
 
 
 @gluon.jit
