@@ -35,6 +35,12 @@ class Access:
     def itemsize(self) -> int:
         return V.graph.get_dtype(self.buffer).itemsize
 
+    @property
+    def scatters(self) -> bool:
+        """Whether neighbouring columns lie apart in memory."""
+        first, second = (self.index.subs({**dict.fromkeys(COORDINATES, 0), COLS: col}) for col in (0, 1))
+        return second - first not in (-1, 0, 1)
+
     def as_matrix(self) -> Matrix | None:
         dtype, index = V.graph.get_dtype(self.buffer), sympy.expand(self.index)
         offset = index.subs(dict.fromkeys(COORDINATES, 0))
@@ -104,6 +110,11 @@ class Epilogue:
     def bytes_per_element(self) -> float:
         stores = [store for store in self.stores if store.index.has(COLS) or not self.reduces]
         return sum(a.itemsize * _share(a.size, self.output) for a in (*self.tile_loads, *stores))
+
+    @functools.cached_property
+    def scattered_per_element(self) -> float:
+        """Loads and stores that do not run along the rows."""
+        return sum(_share(a.size, self.output) for a in (*self.tile_loads, *self.stores) if a.scatters)
 
     @functools.cached_property
     def tma_stores(self) -> dict[str, Matrix]:

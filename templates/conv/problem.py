@@ -19,7 +19,7 @@ from ..matrix import Matrix
 from ..strategy import Refusal
 from ..tensor import TMA_ALIGNMENT, Tensor
 
-_CUDNN_START = 3000  # cycles
+_CUDNN_START = 1500  # cycles, on top of cuBLAS's
 _DEPTHWISE_RATE = 32  # cuDNN's multiply-adds per SM and cycle
 
 

@@ -15,6 +15,7 @@ from .problem import Problem
 NAME = "chain"
 
 WIDEST = 256  # of the input and of the output: a program holds whole rows of both
+_STEP = 100  # cycles that a block of the hidden layer waits
 
 # (rows, width of a block of the hidden layer, warps, stages)
 _TILES = ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3), (128, 128, 8, 2))
@@ -49,10 +50,10 @@ def configs(problem: Chain, epilogue: Epilogue) -> list[Config]:
         resident = min(device.programs_per_sm(shared), REGISTERS // (32 * warps * registers))
         if not resident or registers > 240:
             continue
-        # A block of the hidden layer, in cycles. Programs that share an SM overlap the two kinds of work.
+        # A block of the hidden layer, in cycles. Programs that share an SM overlap a little of their work.
         multiplying = rows * hidden * (depth + width) / (0.8 * cost.peak_rate(problem))
         activating = rows * hidden * (problem.prologue.work.instructions + 4) / cost.LANES
-        block = cost.smooth_max(multiplying, activating) if resident > 1 else multiplying + activating
+        block = (multiplying + activating + _STEP) * (0.85 if resident > 1 else 1)
         block = max(block, 2 * hidden * (depth + width) / cost.L2_BYTES)
         rate = rows * width * hidden / block
         found.append(

@@ -27,6 +27,7 @@ _EPILOGUE_BYTES = 200
 LOAD_LATENCY = 750
 _HANDING_IN = 2200  # a store, an atomic and a load, one after the other
 _VENDORS_OVERHEAD = 1.08  # over the ideal. That makes a large plain product a tie with ours, as measured.
+_VENDORS_START = 2500  # cycles, on top of a launch
 _CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
 
@@ -139,9 +140,8 @@ def vendor(problem: "Product", share: float = 1) -> float:
     """The vendor's kernel, at this share of the peak rate."""
     products = hint(sympy.prod(problem.output.size) * problem.k) * problem.factors
     arithmetic = products / (problem.device.sms * share * peak_rate(problem))
-    return LAUNCH + _VENDORS_OVERHEAD * smooth_max(
-        arithmetic, traffic(problem, problem.output.dtype.itemsize)
-    )
+    ideal = smooth_max(arithmetic, traffic(problem, problem.output.dtype.itemsize))
+    return LAUNCH + _VENDORS_START + _VENDORS_OVERHEAD * ideal
 
 
 def stock(problem: "Product", epilogue: Epilogue) -> float:

@@ -24,7 +24,9 @@ from .product import Product
 NAME = "pingpong"
 
 _SETUP = 4400  # cycles to build the descriptors and hand out the registers
-_EXCHANGE = 10000  # cycles that a team adds to a slab's epilogue, fitted to a LayerNorm over six tiles
+_FIRST_FETCH = 3  # cycles for each unrolled instruction: in a model, a kernel's code comes from memory
+_SCATTERING = {True: 1.2, False: 2.3}  # cycles for an element that is stored alone, if looped and if not
+_EXCHANGE = 4000  # cycles that a team adds to a slab's epilogue, fitted to a LayerNorm over six tiles
 _SPILLING = 1.5  # times the estimate. Not fitted: it keeps such a tile from being chosen untimed.
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
@@ -99,6 +101,7 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
         counts = {"PIECE_N": piece, "GROUPS": groups, "SLABS": slabs, "STAGES": stages}
         sms = device.sms // members * members
         spills = epilogue.reduces and (slabs > 2 or tile.n > 128)
+        scattering = tile.m * tile.n * epilogue.scattered_per_element * _SCATTERING[looped]
         found.append(
             Config(
                 name=f"{NAME} {tile} {groups} {form}",
@@ -117,8 +120,8 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                     resident=1,
                     overlapped=not together,
                     code=groups * unrolled,
-                    setup=_SETUP,
-                    waits=slabs * _EXCHANGE if members > 1 else 0,
+                    setup=_SETUP + _FIRST_FETCH * groups * unrolled,
+                    waits=scattering + (slabs * _EXCHANGE if members > 1 else 0),
                 ),
                 options={
                     "direct": direct,

@@ -16,6 +16,7 @@ _FILLS_AN_SM = 128 * 256  # elements of the result
 _LONG_K = 2048  # below it, hiding the stores under the next tile's MMAs can win
 _FP32_DEFICIT = 1.5  # our exact float32 kernel takes at least this many times as long as cuBLAS
 _UNALIGNED_SHARE = 0.2  # of its rate, that cuBLAS keeps on tensor cores if a matrix is not aligned
+_UNALIGNED_TRAFFIC = 1.8  # times its usual time, where memory bounds it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,9 @@ class Problem(Product):
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         aligned = self.aligned and not self.output.why_not_tma()
-        slow = cost.vendor(self, 1 if aligned or self.exact_fp32 else _UNALIGNED_SHARE)
+        if aligned or self.exact_fp32:
+            return cost.stock(self, epilogue)
+        slow = max(cost.vendor(self, _UNALIGNED_SHARE), _UNALIGNED_TRAFFIC * cost.vendor(self))
         return cost.stock(self, epilogue) + slow - cost.vendor(self)
 
     def why_no_win(self, epilogue: Epilogue) -> str | None:
