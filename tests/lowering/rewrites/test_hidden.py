@@ -5,6 +5,14 @@ import torch.nn.functional as F
 import transformers_parts as parts
 from support import matches_eager, merged
 from support import quarters as q
+from torch._inductor import config
+
+
+@pytest.fixture(autouse=True)
+def dense_layouts():
+    """On a GPU, stock would pad the strides of these odd sizes, and copy the hidden layer out of them."""
+    with config.patch(comprehensive_padding=False):
+        yield
 
 
 @pytest.mark.parametrize(("width", "hidden"), [(32, 128), (96, 200), (40, 72)])
