@@ -7,7 +7,6 @@ from torch._inductor.codegen.wrapper import pexpr
 from inductor_ext.report import Decision
 
 from .case import APART, Case
-from .ledger import Entry
 from .race import Outcome
 
 
@@ -15,12 +14,15 @@ def of(case: Case) -> list[tuple[Case, Decision]]:
     """For each op in it, the op's own case and its decision. A merged site's times go to its last op."""
     own, (*others, last) = _own(case), _ops(case)
     reason = f"in one kernel with {own.op} {own.problem}"
-    shared = dataclasses.replace(own, reason=reason, fused=(), times={}, refusals={}, margin=None)
+    shared = dataclasses.replace(own, reason=reason, fused=(), times={}, margin=None)
 
-    def shared_by(entry: Entry) -> Decision:
-        return dataclasses.replace(shared, op=entry.op, problem=entry.summary, source=entry.source)
+    def shared_by(op: Case) -> Decision:
+        entry, notes = op.entry, dict(op.notes)
+        return dataclasses.replace(
+            shared, op=entry.op, problem=entry.summary, source=entry.source, refusals=notes
+        )
 
-    return [*((op, shared_by(op.entry)) for op in others), (last, own)]
+    return [*((op, shared_by(op)) for op in others), (last, own)]
 
 
 def _ops(case: Case) -> list[Case]:
