@@ -9,6 +9,7 @@ from torch._C import DispatchKey
 from torch._inductor import decomposition
 from torch._inductor import lowering as stock_lowering
 from torch._inductor.codegen import common
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import post_grad
@@ -30,6 +31,7 @@ def register() -> None:
     for pattern, applies, lower in lowering.REWRITES:
         register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
     _select_after_stock_fusion()
+    _admit_overlapping_kernels()
     _correct_the_peak_estimate()
     _cache_the_decisions()
     _stamp_cache_keys()
@@ -78,6 +80,16 @@ def _select_after_stock_fusion() -> None:
         select.settle(scheduler, lowering.MERGERS)
 
     Scheduler.finalize_multi_template_buffers = finalize
+
+
+def _admit_overlapping_kernels() -> None:
+    stock = TritonScheduling.define_kernel
+
+    @functools.wraps(stock)
+    def define(scheduling: TritonScheduling, src_code: str, *args: Any, **kwargs: Any) -> str:
+        return stock(scheduling, select.admitting_next(src_code), *args, **kwargs)
+
+    TritonScheduling.define_kernel = define
 
 
 def _correct_the_peak_estimate() -> None:

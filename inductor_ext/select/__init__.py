@@ -4,6 +4,7 @@ A lowering lets stock lower its op, and `enter`s the result. When stock has fuse
 `settle` replaces the kernels that one of ours beats.
 """
 
+from .admission import admitting_next
 from .ledger import Entry, enter, leave_to_stock
 from .memory import correct_estimate
 from .merging import Merger, Rewrite, require_in_step
@@ -18,6 +19,7 @@ __all__ = [
     "Rewrite",
     "Schedule",
     "Site",
+    "admitting_next",
     "attach",
     "correct_estimate",
     "enter",

@@ -56,6 +56,7 @@ def merge(name: str, merger: Merger, schedule: Schedule) -> Site:
         problem,
         Epilogue.of(problem.output, merger.parts, schedule.unneeded(kernels), second),
         refusals={},
+        crowded=last.crowded,
         rewrite=name,
         members=tuple(merger.members),
         before=tuple(merger.before),

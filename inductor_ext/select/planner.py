@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 
 from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode
@@ -80,3 +81,9 @@ def _part(
     if reads_more or {*others} & {*schedule.sources(reader)} or not schedule.can_be_one([*kernels, reader]):
         raise Refusal("it also needs something that is computed from the result")
     return place(reader.get_nodes(), problem.output)
+
+
+def crowd_the_cache(sites: Sequence[Site]) -> bool:
+    """Whether their weights are twice what L2 holds, or more."""
+    weights = {w for site in sites if site.weights_are_cold for w in site.problem.all_weights}
+    return bool(weights) and sum(w.bytes for w in weights) >= 2 * sites[0].problem.device.l2_bytes

@@ -22,9 +22,10 @@ from .verify import Check
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
 _MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
-_MERGER_MARGIN = 0.15  # the estimates for merged sites rest on few measurements
+_HOPELESS = 1.25  # times the estimate for its parts, beyond which a merged site is not worth a race
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
+_HEAD_START = 1.0  # microseconds that a kernel gains in a model, and not in a race, if it overlaps
 _GAP = 1.3  # microseconds that a CUDA graph saves on a launch
 
 
@@ -51,7 +52,7 @@ class Rival:
 def by_estimate(site: Site, choice: Choice, rival: Rival) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
-    if choice.config.cycles < (1 - (_MERGER_MARGIN if site.members else _MODEL_MARGIN)) * rival.cycles:
+    if choice.config.cycles < (1 - _MODEL_MARGIN) * rival.cycles:
         return Outcome(choice.name, f"estimated faster than {rival.name}")
     return Outcome(None, "no clear gain by the cost model")
 
@@ -61,10 +62,14 @@ def foregone(site: Site, best: Choice, rival: Rival) -> Outcome | None:
     if not _target.may_time():
         outcome = by_estimate(site, best, rival)
         return None if outcome.winner else outcome  # a winner must be verified
-    if config.effort == "quick" and not _target.forced() and not site.members:
+    if config.effort != "quick" or _target.forced():
+        return None
+    if site.members:
+        hopeless = best.config.cycles > _HOPELESS * rival.cycles
+        reason = f"estimated far slower than {rival.name}" if hopeless else None
+    else:
         reason = site.problem.why_no_win(site.epilogue)
-        return Outcome(None, f"not tuned: {reason}") if reason else None
-    return None
+    return Outcome(None, f"not tuned: {reason}") if reason else None
 
 
 class Race:
@@ -102,8 +107,9 @@ class Race:
         times = {name: round(self._gpu(timing), 2) for name, timing in timings.items()}
         outcome, wrong = Outcome(None, "no candidate is left"), []
         # Choices are in the cost model's order, which decides among those too close to tell apart.
-        tie = min((times[name] for name in timed), default=0) * (1 + _TIE)
-        for name in filter(builds, sorted(self._choices, key=lambda name: max(times.get(name, 0), tie))):
+        merits = {name: self._merit(name, timings) for name in timed}
+        tie = min(merits.values(), default=0) * (1 + _TIE)
+        for name in filter(builds, sorted(self._choices, key=lambda name: max(merits.get(name, 0), tie))):
             verdict = (
                 self._judge(name, timings)
                 if timings
@@ -129,6 +135,10 @@ class Race:
     def _gpu(self, timing: timer.Timing) -> float:
         return timing.cold if self._site.weights_are_cold else timing.warm
 
+    def _merit(self, name: str, timings: Mapping[str, timer.Timing]) -> float:
+        """What orders our choices. Against the rival only the measured time counts."""
+        return self._gpu(timings[name]) - _HEAD_START * self._choices[name].config.overlaps
+
     def _judge(self, name: str, timings: Mapping[str, timer.Timing]) -> Outcome:
         ours, rival = timings[name], timings[self._rival.name]
         share = self._gpu(ours) / self._gpu(rival)
@@ -141,7 +151,8 @@ class Race:
             return Outcome(None, f"our best ran at {speed}")
         if self._gpu(ours) > limit * self._in_a_graph(self._gpu(rival), self._ours(name)):
             return Outcome(None, f"our best ran at {speed}, which CUDA graphs would undo")
-        if max(ours.warm / rival.warm, ours.cold / rival.cold) > max(1, limit):
+        either_state = not (self._site.weights_are_cold and self._site.crowded)
+        if either_state and max(ours.warm / rival.warm, ours.cold / rival.cold) > max(1, limit):
             return Outcome(
                 None, "our best wins only with the weights in, or only with them out of, the L2 cache"
             )
@@ -178,7 +189,7 @@ class Race:
         overlaps = any(kernel.overlaps for contender in contenders for kernel in contender.kernels)
         measure = timer.measure_apart if overlaps else timer.measure
         timings = measure(rivals, evict, _HEAT_ROUNDS)
-        finalists = [*others, *sorted(names, key=lambda name: self._gpu(timings[name]))[:_FINALISTS]]
+        finalists = [*others, *sorted(names, key=lambda name: self._merit(name, timings))[:_FINALISTS]]
         final = measure({name: rivals[name] for name in finalists}, evict, _FINAL_ROUNDS)
         # The clock may have drifted between the two, and the finalists show how far.
         before, after = (sum(self._gpu(heat[name]) for name in finalists) for heat in (timings, final))

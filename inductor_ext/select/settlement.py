@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 from inductor_ext import _compat, _target
 from inductor_ext.templates.strategy import Refusal
 
-from . import decisions, ledger, memory, merging, planner, precision, probes, record, store, tuning
+from . import admission, decisions, ledger, memory, merging, planner, precision, probes, record, store, tuning
 from .build import Built
 from .case import Case, Heat, reason_for
 from .progress import Progress
@@ -35,6 +35,7 @@ def settle(scheduler: Scheduler, rewrites: Sequence[merging.Rewrite]) -> None:
         for winner in winners:
             winner.site.install(winner, winner.with_prologue)
         memory.note_change()
+        admission.note(winners)
         scheduler.nodes = scheduler.topological_sort_schedule(scheduler.nodes)
     share = round((time.perf_counter() - start) / max(len(ops), 1), 3)
     timed = (dataclasses.replace(made[id(op)], tuning_seconds=share) for op in ops.values())
@@ -103,10 +104,12 @@ def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, Case]) -> 
     for name in names:
         with (case := ops[name]).attempt():
             case.site = planner.plan(schedule, name, case.entry)
+    crowded = planner.crowd_the_cache([case.site for case in ops.values() if case.site])
     for case in (ops[name] for name in names):
         with case.attempt():
             if case.site:
-                case.site = precision.like_the_vendors(planner.with_prologue(schedule, case.site))
+                site = dataclasses.replace(case.site, crowded=crowded)
+                case.site = precision.like_the_vendors(planner.with_prologue(schedule, site))
                 case.own = Heat(Rivals(case.site), {})
     return [ops[name] for name in names]
 

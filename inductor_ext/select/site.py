@@ -34,6 +34,8 @@ class Site:
     """A pointwise kernel that computes the first operand. A choice may take it in, or run after it."""
     prologue: Prologue | None = None
     """The feeder's code."""
+    crowded: bool = False
+    """Whether the graph has so many weights that none stay in L2 from one call to the next."""
     rewrite: str = ""
     """The name of the one that merged `members`, and kernels `before` and `after` them, into this site."""
     members: tuple["Site", ...] = ()

@@ -23,7 +23,7 @@ def fingerprint(site: Site, ours: Contender) -> str:
         (re.sub(r"\bindex=\d+", "", kernel.source), kernel.sizes, kernel.extents)  # of the device
         for kernel in ours.kernels
     ]
-    return _cache.digest(kernels, site.stock_name, site.weights_are_cold, site.problem.device)
+    return _cache.digest(kernels, site.stock_name, site.weights_are_cold, site.crowded, site.problem.device)
 
 
 def key(site: Site, ours: Contender, rival: str) -> str:

@@ -9,10 +9,12 @@ from support import quarters as q
 from track import sabotage
 
 from inductor_ext import config
-from inductor_ext.lowering.rewrites import gate
+from inductor_ext.lowering.rewrites import gate, heads
 from inductor_ext.select import build, race
 from inductor_ext.select.case import APART
 from inductor_ext.select.timer import Timing
+from inductor_ext.templates.matmul import cost
+from inductor_ext.templates.strategy import Refusal
 
 
 def gated(x, g, u):
@@ -42,6 +44,16 @@ def test_it_is_kept_only_if_faster_than_our_separate_kernels(track, together, ke
         assert second.refusals["gate"] == "our best ran at 0.86x separate kernels"
 
 
+@pytest.mark.parametrize(("effort", "raced"), [("quick", False), ("full", True)])
+def test_one_that_is_estimated_far_slower_is_raced_only_at_full_effort(track, monkeypatch, effort, raced):
+    estimate = cost.estimate
+    monkeypatch.setattr(cost, "estimate", lambda p, *a, **k: estimate(p, *a, **k) * (9 if p.second else 1))
+    track.times = lambda name: Timing(*[100 if "cuBLAS" in name else 60 if name == APART else 30] * 2, 10)
+    second = run(effort=effort)[1]
+    assert ("with gate" in second.winner) == raced
+    assert second.refusals.get("gate") == (None if raced else f"not tuned: estimated far slower than {APART}")
+
+
 @pytest.mark.parametrize("effort", ["none", "quick"])
 def test_a_wrong_one_falls_apart(track, monkeypatch, tmp_path, effort):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -59,6 +71,17 @@ def test_one_that_fails_leaves_the_parts_as_they_were(track, monkeypatch):
     made = run()
     assert [decision.ours for decision in made] == [True, True]
     assert "ZeroDivisionError" in made[1].refusals["gate"]
+
+
+def test_each_op_of_a_merged_site_keeps_the_reasons_for_rewrites_that_it_lost(track, monkeypatch):
+    def refuse(*_):
+        raise Refusal("no heads here")
+
+    monkeypatch.setattr(heads, "propose", refuse)
+    made = run(mode="force", effort="none")
+    assert [("with gate" in it.winner, it.refusals.get("heads")) for it in made] == [
+        (True, "no heads here")
+    ] * 2
 
 
 def test_without_timing_only_the_merged_kernel_is_built(track, monkeypatch):

@@ -1,5 +1,6 @@
 """The race's decisions, on scripted times."""
 
+import dataclasses
 import io
 import sys
 
@@ -10,8 +11,9 @@ from torch._inductor import config as inductor_config
 from track import STOCK
 
 from inductor_ext import _target, config, testing
-from inductor_ext.select import build, progress, race
+from inductor_ext.select import build, planner, progress, race, timer
 from inductor_ext.select.timer import Timing
+from inductor_ext.templates.matmul import tensor_core
 
 
 def test_the_fastest_fused_kernel_wins(track):
@@ -59,6 +61,36 @@ def test_stock_stays_unless_clearly_beaten(track, ours, reason):
     (decision,) = track.run()
     assert (decision.winner, decision.ours, decision.fused) == (STOCK, False, ())
     assert reason in decision.reason
+
+
+@pytest.mark.parametrize(("l2_bytes", "ours"), [(48 * 48, True), (48 * 48 + 1, False)])
+def test_time_in_the_cache_does_not_count_for_weights_that_cannot_stay_there(
+    track, monkeypatch, l2_bytes, ours
+):
+    plan = planner.plan
+
+    def with_a_small_cache(*args):
+        site = plan(*args)
+        device = dataclasses.replace(site.problem.device, l2_bytes=l2_bytes)
+        return dataclasses.replace(site, problem=dataclasses.replace(site.problem, device=device))
+
+    monkeypatch.setattr(planner, "plan", with_a_small_cache)
+    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(11, 5, 5)
+    assert [decision.ours for decision in track.run()] == [ours]
+
+
+@pytest.mark.parametrize(("time", "wins"), [(5.8, True), (6.2, False)])
+def test_a_kernel_that_overlaps_has_a_head_start_on_our_others(track, monkeypatch, time, wins):
+    name, configs = "tensor_core 64x32x64", tensor_core.configs
+
+    def one_overlaps(*args):
+        return [dataclasses.replace(it, overlaps=it.name == name) for it in configs(*args)]
+
+    monkeypatch.setattr(tensor_core, "configs", one_overlaps)
+    monkeypatch.setattr(timer, "measure_apart", track.measure)
+    track.times = lambda rival: Timing(*[{STOCK: 100, name: time}.get(rival, 5)] * 2, 10)
+    (decision,) = track.run()
+    assert (decision.winner == name, decision.times[name]) == (wins, time)
 
 
 def test_force_takes_ours_even_when_slower(track):
