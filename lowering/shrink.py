@@ -1,9 +1,10 @@
-"""hardshrink and its gradient.
+"""hardshrink, and the gradient that it shares with softshrink.
 
 Stock compares an unrounded value with an unrounded lambda. Eager rounds both to the tensor's dtype, and
 at a jump the difference is the whole value.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -44,13 +45,14 @@ def _hardshrink(stock: Callable[..., Any], x: ir.TensorBox, lambd: Any = 0.5) ->
     return stock(x, lambd) if result is None else result
 
 
-def _hardshrink_backward(stock: Callable[..., Any], grad: ir.TensorBox, x: ir.TensorBox, lambd: Any) -> Any:
-    result = _zero_inside("hardshrink_backward", grad, x, lambd)
+def _backward(op: str, stock: Callable[..., Any], grad: ir.TensorBox, x: ir.TensorBox, lambd: Any) -> Any:
+    result = _zero_inside(op, grad, x, lambd)
     return stock(grad, x, lambd) if result is None else result
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.hardshrink.default: _hardshrink,
-    aten.hardshrink_backward.default: _hardshrink_backward,
+    aten.hardshrink_backward.default: functools.partial(_backward, "hardshrink_backward"),
+    aten.softshrink_backward.default: functools.partial(_backward, "softshrink_backward"),
 }
 KEPT_WHOLE = {aten.hardshrink.default: lambda x, lambd=0.5: _target.serves(x.device)}

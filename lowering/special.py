@@ -1,4 +1,7 @@
-"""digamma, which stock leaves to ATen. `digamma_` and `special.psi` arrive here as `digamma`."""
+"""digamma and trigamma, which stock leaves to ATen. They are the gradients of lgamma and digamma.
+
+`digamma_` and `special.psi` arrive here as `digamma`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,26 +13,37 @@ from torch._inductor.lowering import make_pointwise, to_dtype
 from inductor_ext import _target, select
 from inductor_ext.templates.parts import maths
 from inductor_ext.templates.parts.digamma import digamma
+from inductor_ext.templates.parts.trigamma import trigamma
 
 aten = torch.ops.aten
 
+_BY_ORDER = {0: digamma, 1: trigamma}
 
-def _digamma(stock: Callable[..., Any], x: ir.TensorBox) -> Any:
+
+def _of_order(op: str, order: Any, x: ir.TensorBox) -> ir.TensorBox | None:
+    """None if the op must go to ATen."""
     if not _target.serves(x.get_device()):
-        return stock(x)
+        return None
     dtype = x.get_dtype()
     if not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.get_default_dtype()
     if dtype not in maths.FLOATS:
-        select.leave_to_stock("digamma", str(dtype), "not a dtype that digamma is defined for")
-        return stock(x)
-    return make_pointwise(lambda value: digamma(value, dtype))(to_dtype(x, dtype))
+        select.leave_to_stock(op, str(dtype), f"not a dtype that {op} is defined for")
+    elif order not in _BY_ORDER:
+        select.leave_to_stock(op, f"order {order} {dtype}", "needs a constant order of 0 or 1")
+    else:
+        return make_pointwise(lambda value: _BY_ORDER[order](value, dtype))(to_dtype(x, dtype))
+    return None
+
+
+def _digamma(stock: Callable[..., Any], x: ir.TensorBox) -> Any:
+    result = _of_order("digamma", 0, x)
+    return stock(x) if result is None else result
 
 
 def _polygamma(stock: Callable[..., Any], order: Any, x: ir.TensorBox) -> Any:
-    if order == 0:
-        return _digamma(lambda x: stock(order, x), x)
-    return stock(order, x)
+    result = _of_order("polygamma", order, x)
+    return stock(order, x) if result is None else result
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {

@@ -57,10 +57,12 @@ def test_nan_passes_the_gradient():
     )
 
 
-def test_the_gradient_fuses():
+@pytest.mark.parametrize("op", ["hardshrink_backward", "softshrink_backward"])
+def test_the_gradient_fuses(op):
     def fn(grad, w, x):
-        return torch.ops.aten.hardshrink_backward(grad @ w, x, 0.5)
+        return getattr(torch.ops.aten, op)(grad @ w, x, 0.5)
 
+    matches_eager(fn, lambda: (q(64, 32), q(32, 48), q(64, 48)))
     with config.patch(mode="force"):
         assert launches(testing.generated_code(fn, meta(64, 32), meta(32, 48), meta(64, 48))) == ["template"]
 

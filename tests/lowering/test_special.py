@@ -1,6 +1,7 @@
 import mpmath
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     DEVICE,
     INF,
@@ -8,16 +9,19 @@ from support import (
     assert_same,
     bf16,
     compiled,
+    decisions,
     every_value,
     f16,
     f32,
     f64,
+    forced,
     launches,
     matches_eager,
     meta,
     ulps,
 )
 from support import quarters as q
+from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import config, testing
 
@@ -46,36 +50,50 @@ def ranges(dtype, count=400):
     }
 
 
-def exact_digamma(x):
+def polygamma(order):
+    return lambda x: torch.polygamma(order, x)
+
+
+def exact_polygamma(order, x):
     """As a float64 and its remainder."""
+
+    def exactly(x):
+        if order == 1 and x < 0:  # mpmath would climb from there in steps of 1
+            return (mpmath.pi / mpmath.sinpi(x)) ** 2 - mpmath.psi(1, 1 - x)
+        return mpmath.psi(order, x)
+
     with mpmath.workdps(50):
-        values = [mpmath.digamma(mpmath.mpf(value)) for value in x.tolist()]
+        values = [exactly(mpmath.mpf(value)) for value in x.tolist()]
         pairs = [(float(value), float(value - float(value))) for value in values]
     return torch.tensor(pairs, dtype=f64, device=DEVICE).unbind(1)
 
 
+@pytest.mark.parametrize("order", [0, 1])
 @pytest.mark.parametrize("dtype", [f32, f64])
-def test_no_worse_than_eager_in_any_range(dtype):
+def test_no_worse_than_eager_in_any_range(dtype, order):
     """Errors are relative, and absolute below 1 among the negative roots. Within 1 ulp counts as a tie."""
     inputs = {name: x.to(DEVICE, dtype) for name, x in ranges(dtype).items()}
+    fn = polygamma(order)
     inputs = {name: x[(x > 0) | (x != x.round())] for name, x in inputs.items()}
-    results = compiled(torch.digamma, torch.cat([*inputs.values()])).split([len(x) for x in inputs.values()])
+    inputs["tiny"] = inputs["tiny"][fn(inputs["tiny"]).isfinite()]
+    results = compiled(fn, torch.cat([*inputs.values()])).split([len(x) for x in inputs.values()])
     worse = {}
     for (name, x), got in zip(inputs.items(), results, strict=True):
-        exact, remainder = exact_digamma(x)
+        exact, remainder = exact_polygamma(order, x)
         scale = torch.where(x < 0, exact.abs().clamp_min(1), exact.abs()) * torch.finfo(dtype).eps
-        ours, eager = (
-            ((y.double() - exact - remainder).abs() / scale).max().item() for y in (got, x.digamma())
-        )
+        ours, eager = (((y.double() - exact - remainder).abs() / scale).max().item() for y in (got, fn(x)))
         if not ours <= max(eager, 1):
             worse[name] = (ours, eager)
     assert worse == {}
 
 
+@pytest.mark.parametrize("order", [0, 1])
 @pytest.mark.parametrize("dtype", [f16, bf16])
-def test_every_16_bit_value(dtype):
+def test_every_16_bit_value(dtype, order):
     x = every_value(dtype)
-    got, exact = compiled(torch.digamma, x), x.cpu().double().digamma().to(DEVICE)
+    got, exact = compiled(polygamma(order), x), x.cpu().double().polygamma(order).to(DEVICE)
+    if order == 1:  # at a negative pole, eager gives whatever its sine's rounding leaves
+        exact[(x < 0) & (x.frac() == 0)] = INF
     finite = exact.to(dtype).isfinite()
     assert_same(got[~finite], exact.to(dtype)[~finite])
     assert ulps(got, exact, dtype)[finite].max() <= 0.6
@@ -87,6 +105,12 @@ def test_poles_and_special_values(dtype):
     matches_eager(lambda x: torch.digamma(x) * 2, lambda: (torch.tensor(values, device=DEVICE, dtype=dtype),))
 
 
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_trigamma_at_poles_and_special_values(dtype):
+    x = torch.tensor([0.0, -0.0, -1.0, -37.0, 1e-200, INF, -INF, NAN], device=DEVICE, dtype=dtype)
+    assert_same(compiled(polygamma(1), x), x.new_tensor([INF, INF, INF, INF, INF, 0, NAN, NAN]))
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool])
 def test_integer_input(dtype):
     matches_eager(torch.digamma, lambda: (torch.arange(-3, 6, device=DEVICE).to(dtype),))
@@ -96,7 +120,9 @@ SPELLINGS = {
     "digamma": torch.digamma,
     "digamma_": lambda x: x.clone().digamma_(),
     "psi": torch.special.psi,
-    "polygamma": lambda x: torch.polygamma(0, x),
+    "polygamma": polygamma(0),
+    "trigamma": polygamma(1),
+    "special.polygamma": lambda x: torch.special.polygamma(1, x),
 }
 
 
@@ -109,7 +135,20 @@ def test_each_spelling_is_triton_code_alone_and_fused(name):
 
 
 def test_other_orders_stay_with_aten():
-    assert launches(testing.generated_code(lambda x: torch.polygamma(1, x), meta(64))) == ["polygamma"]
+    with decisions() as made:
+        assert launches(testing.generated_code(polygamma(2), meta(64))) == ["polygamma"]
+    assert [decision.reason for decision in made] == ["needs a constant order of 0 or 1"]
+
+
+@pytest.mark.parametrize("fn", [torch.lgamma, torch.digamma, F.hardshrink, F.softshrink])
+def test_gradients_pass_gradcheck_with_no_call_to_aten(fn):
+    x = torch.tensor([-2.3, -0.6, 0.2, 1.46, 7.0, 300.0], device=DEVICE, dtype=f64, requires_grad=True)
+    # gradcheck runs one backward many times.
+    with forced(), torch._functorch.config.patch(donated_buffer=False):
+        trained = torch.compile(lambda x: fn(x), fullgraph=True)
+        _, (forward, backward) = run_and_get_code(lambda: trained(x).sum().backward())
+        assert torch.autograd.gradcheck(trained, x)
+    assert launches(forward) == launches(backward) == ["pointwise"]
 
 
 def test_as_an_epilogue_with_poles_among_the_products():
