@@ -82,7 +82,7 @@ def compare(work: Workload, sides: list[str], caches: Path, rounds: int, positio
     for side, times in measure.time_in_turns(work, rivals, rounds).items():
         figures[side].gpu_us, figures[side].wall_us = times
     stock = [figures[side] for side in sides if side not in ("eager", "ours")]
-    moved = [*work.args, *measure.tensors(work.fn(*work.args))]
+    moved = [*work.args, *measure.tensors(rivals["eager"](*work.args))]
     return {
         "name": work.name,
         "flops": work.flops,

@@ -1,5 +1,7 @@
 """Parts of models that none of the libraries has."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -48,4 +50,30 @@ class MLP(nn.Module):
         return x + self.down(F.gelu(self.up(x)))
 
 
-BLOCKS = {"unet": UNetBlock, "mlp": MLP}
+class DirichletHead(nn.Module):
+    """Evidential classification (Sensoy et al., 2018): the scores are the parameters of a Dirichlet.
+
+    Gives each row's loss: the expected cross-entropy, plus a price on the evidence for wrong classes.
+    """
+
+    INPUT = (768,)
+
+    def __init__(self, features: int = INPUT[0], classes: int = 1000) -> None:
+        super().__init__()
+        self.evidence = nn.Linear(features, classes)
+
+    def forward(self, x: torch.Tensor, labels: torch.Tensor | None = None) -> torch.Tensor:
+        """Without labels, the rows take the classes in turn."""
+        classes = self.evidence.out_features
+        labels = torch.arange(len(x), device=x.device) % classes if labels is None else labels
+        right = labels[:, None] == torch.arange(classes, device=x.device)
+        alpha = F.softplus(self.evidence(x)) + 1
+        cross_entropy = alpha.sum(1).digamma() - alpha.digamma().where(right, 0).sum(1)
+        wrong = alpha.where(~right, 1)
+        total = wrong.sum(1)
+        from_uniform = total.lgamma() - math.lgamma(classes) - wrong.lgamma().sum(1)
+        from_uniform += ((wrong - 1) * (wrong.digamma() - total.digamma()[:, None])).sum(1)
+        return cross_entropy + from_uniform / classes
+
+
+BLOCKS = {"unet": UNetBlock, "mlp": MLP, "dirichlet": DirichletHead}

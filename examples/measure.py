@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from torch.utils._pytree import tree_leaves, tree_map_only
-from workload import Workload
+from workload import Workload, gradients
 
 import inductor_ext
 
@@ -68,8 +68,9 @@ def exact_result(work: Workload) -> Any:
     """In float64; for a 16-bit model, in float32, which takes half the memory."""
     fn, wide = work.reference or work.fn, torch.float64
     if isinstance(fn, torch.nn.Module):
-        wide = torch.float32 if next(fn.parameters()).itemsize == 2 else wide
+        wide = torch.float32 if (work.autocast or next(fn.parameters())).itemsize == 2 else wide
         fn = copy.deepcopy(fn).to(wide)
+        fn = functools.partial(gradients, fn, wide) if work.autocast else fn
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return fn(
             *tree_map_only(torch.Tensor, lambda x: x.to(wide) if x.is_floating_point() else x, work.args)
@@ -98,6 +99,7 @@ def compiling(side: str, caches: Path) -> Iterator[None]:
 def prepare(work: Workload, side: str, caches: Path, exact: Any) -> tuple[Callable[..., Any], Figures]:
     """The function that runs `work` on this side, and its figures apart from the times."""
     fn = work.fn if side == "eager" else torch.compile(work.fn, dynamic=False, options=OPTIONS[side])
+    fn = work.call_of(fn)
     with compiling(side, caches):
         start = time.perf_counter()
         result = fn(*work.args)

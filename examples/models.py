@@ -1,6 +1,7 @@
 """Public models by name, with random weights and random inputs. Nothing is downloaded."""
 
 import argparse
+import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable
@@ -93,6 +94,18 @@ def _needs_a_mask(model: torch.nn.Module) -> bool:
     """Given none, a compiled encoder broadcasts one along the keys, which rules out fused attention."""
     causal = any(getattr(module, "is_causal", False) for module in model.modules())
     return not causal and list(inspect.signature(model.forward).parameters)[1:2] == ["attention_mask"]
+
+
+def for_training(work: Workload, dtype: torch.dtype) -> Workload:
+    """From that of a float32 model. Nothing is dropped at random, so that all sides have equal gradients."""
+    assert isinstance(work.fn, torch.nn.Module)
+    work.fn.train().requires_grad_()
+    for module in work.fn.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and (name == "p" or "drop" in name):
+                setattr(module, name, 0.0)
+    name = work.name.replace("float32", str(dtype).removeprefix("torch."))
+    return dataclasses.replace(work, name=f"{name} training", autocast=dtype)
 
 
 def workload(

@@ -1,10 +1,12 @@
 """What is timed. This module does not import inductor_ext, so that a process can do without it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,28 @@ class Workload:
     """If it is 0, throughput is given in bytes."""
     reference: Callable[..., Any] | None = None
     """The same function for float64 arguments, if `fn` does not take those."""
+    autocast: torch.dtype | None = None
+    """If it is given, `fn` is a float32 model, and a call is its forward and backward pass in this dtype."""
 
     @property
     def args(self) -> tuple[torch.Tensor, ...]:
         return (*self.inputs, *self.weights)
+
+    def call_of(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """What is timed, given `self.fn` or a compiled form of it."""
+        return fn if self.autocast is None else functools.partial(gradients, fn, self.autocast)
+
+
+@torch.enable_grad()
+def gradients(model: Any, dtype: torch.dtype, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    """Of the parameters, for a loss that is a fixed mix of the first output's elements."""
+    with torch.autocast(inputs[0].device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False):
+        output = tree_leaves(model(*inputs))[0]
+    mix = _mix(output.shape, output.dtype, output.device)
+    found = torch.autograd.grad(output, list(model.parameters()), mix, allow_unused=True)
+    return [gradient for gradient in found if gradient is not None]
+
+
+@functools.lru_cache(2)
+def _mix(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(device, dtype)
