@@ -5,7 +5,7 @@ from typing import Any
 
 from inductor_ext.select import Rewrite
 
-from . import activation, conv, eight_bit, group_norm, grouped, linspace, mm, shrink, special
+from . import activation, conv, conv_backward, eight_bit, group_norm, grouped, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
 from .rewrites import gate, heads, hidden, norm, residual, rotary, siblings, tables, weights
 
@@ -13,6 +13,7 @@ from .rewrites import gate, heads, hidden, norm, residual, rotary, siblings, tab
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     **activation.LOWERINGS,
     **conv.LOWERINGS,
+    **conv_backward.LOWERINGS,
     **eight_bit.LOWERINGS,
     **group_norm.LOWERINGS,
     **grouped.LOWERINGS,

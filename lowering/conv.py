@@ -1,4 +1,4 @@
-"""Forward convolution.
+"""Convolution, plain and transposed.
 
 As with matmul, stock lowers it and we enter the result for a race. Stock adds the bias in a pointwise op of
 its own, to the rounded result, as eager does. So the bias reaches our kernels as part of the epilogue.
@@ -16,7 +16,8 @@ from torch._inductor.virtualized import V
 
 from inductor_ext import _target, select
 from inductor_ext.templates import conv
-from inductor_ext.templates.strategy import Refusal
+from inductor_ext.templates.conv import Geometry
+from inductor_ext.templates.matmul.product import Product
 from inductor_ext.templates.tensor import Tensor
 
 from . import templated
@@ -36,12 +37,16 @@ def _lower(stock: Callable[..., Any], x: Any, weight: Any, bias: Any, *options: 
     kernels = [
         op for op in V.graph.operations[before:] if isinstance(op, ir.InputsKernel | ir.TemplateBuffer)
     ]
-    select.enter(kernels[-1] if kernels else None, _entry(x, weight, *options, **named))
+    geometry = geometry_of(weight, *options, **named)
+    problem = functools.partial(_problem, geometry)
+    entry = select.Entry(
+        "convolution", summary(x, weight, geometry), "cuDNN", problem, conv.strategies_for(geometry)
+    )
+    select.enter(kernels[-1] if kernels else None, entry)
     return result
 
 
-def _entry(
-    x: ir.IRNode,
+def geometry_of(
     weight: ir.IRNode,
     stride: Sequence[int],
     padding: Sequence[int],
@@ -49,36 +54,39 @@ def _entry(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
-) -> select.Entry:
+) -> Geometry:
     sizevars, rank = V.graph.sizevars, len(weight.get_size()) - 2
-    steps = {
-        name: tuple(sizevars.guard_int_seq(pad_listlike(values, rank)))
-        for name, values in (("stride", stride), ("padding", padding), ("dilation", dilation))
-    }
-    groups = sizevars.guard_int(groups)
-    words = [f"{_crossed(x.get_size())} * {_crossed(weight.get_size())}"]
-    words += [f"{name} {_crossed(steps[name])}" for name in ("stride", "dilation") if max(steps[name]) > 1]
-    words += [f"groups {groups}"] * (groups > 1) + [str(x.get_dtype()).removeprefix("torch.")]
 
-    problem = functools.partial(_problem, transposed=transposed, groups=groups, **steps)
-    return select.Entry("convolution", " ".join(words), "cuDNN", problem, conv.STRATEGIES)
+    def static(values: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sizevars.guard_int_seq(pad_listlike(values, rank)))
+
+    steps = static(stride), static(padding), static(dilation)
+    return Geometry(*steps, transposed, static(output_padding), sizevars.guard_int(groups))
 
 
-def _crossed(sizes: Sequence[Any]) -> str:
-    return "x".join(map(str, sizes))
+def summary(x: ir.IRNode, weight: ir.IRNode, geometry: Geometry) -> str:
+    def crossed(sizes: Sequence[Any]) -> str:
+        return "x".join(map(str, sizes))
+
+    steps = {"stride": geometry.stride, "dilation": geometry.dilation}
+    words = [f"{crossed(x.get_size())} * {crossed(weight.get_size())}"] + ["transposed"] * geometry.transposed
+    words += [f"{name} {crossed(values)}" for name, values in steps.items() if max(values) > 1]
+    words += [f"groups {geometry.groups}"] * (geometry.groups > 1)
+    return " ".join([*words, str(x.get_dtype()).removeprefix("torch.")])
 
 
-def _problem(
-    inputs: Sequence[ir.IRNode], output: ir.Buffer, *, transposed: bool, groups: int, **steps: Sequence[int]
-) -> conv.Problem:
-    if transposed:
-        raise Refusal("no template takes a transposed convolution")
+def arithmetic(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> dict[str, Any]:
+    """A problem's `device` and `tf32`."""
     device = templated.device_for(inputs, output)
     # Without cuDNN, PyTorch's convolution is a matmul, and follows that setting.
     library = torch.backends.cudnn.conv if torch.backends.cudnn.enabled else torch.backends.cuda.matmul
-    tf32 = templated.takes_tf32(output, device, library.fp32_precision)
+    return {"device": device, "tf32": templated.takes_tf32(output, device, library.fp32_precision)}
+
+
+def _problem(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Product:
+    settings = arithmetic(inputs, output)
     x, weight = map(Tensor.of, inputs)
-    return conv.Problem.of(x, weight, Tensor.of(output), groups=groups, tf32=tf32, device=device, **steps)
+    return conv.problem_of(x, weight, Tensor.of(output), geometry, **settings)
 
 
 LOWERINGS = {aten.convolution.default: _lower}

@@ -1,5 +1,6 @@
 """Convolutions to test with."""
 
+import contextlib
 import dataclasses
 from unittest import mock
 
@@ -16,6 +17,19 @@ from inductor_ext.select.rank import rank
 
 def channels_last(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@contextlib.contextmanager
+def picking(pick):
+    """Layouts stay as given, and each site has one choice: the one whose rank `pick` takes from all."""
+
+    def picked(site):
+        with config.patch(effort="full"):
+            choices, refusals = rank(site)
+        return choices and [choices[pick(range(len(choices)))]], refusals
+
+    with inductor_config.patch(layout_optimization=False), mock.patch.object(case, "rank", picked):
+        yield
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +56,6 @@ class Conv:
     def check(self, only="", pick=min):
         """With a bias, a residual and a ReLU, all fused. `pick` chooses a rank. Returns the decision."""
 
-        def picked(site):
-            with config.patch(effort="full"):
-                choices, refusals = rank(site)
-            return choices and [choices[pick(range(len(choices)))]], refusals
-
         def operands():
             x, weight = self.operands()
             result = self(x, weight)
@@ -62,6 +71,6 @@ class Conv:
             bias = bias.view(-1, *[1] * (len(self.x) - 2))
             return (self(x, weight).float() + bias + residual).relu().to(self.dtype)
 
-        with inductor_config.patch(layout_optimization=False), mock.patch.object(case, "rank", picked):
+        with picking(pick):
             (decision,) = matches_eager(block, operands, only=only, dynamic=False)
         return decision

@@ -165,7 +165,7 @@ class Race:
         """The rival's time without the gaps between launches that ours does not have."""
         extra = len(self._rival.steps) - len(ours.steps)
         # cuDNN's larger kernels come after a memset.
-        convolves = any(call.function == "convolution" for call in self._rival.library_calls)
+        convolves = any(call.function.startswith("convolution") for call in self._rival.library_calls)
         return rivals_time - min(extra * _GAP, 0.2 * rivals_time) - convolves * min(_GAP, 0.05 * rivals_time)
 
     def _time(self, names: Sequence[str], built: Built) -> dict[str, timer.Timing]:

@@ -21,7 +21,8 @@ from ..matmul.product import Product
 from ..matrix import Matrix
 from ..strategy import Config, Refusal
 from ..tensor import Tensor, ceil_div, is_multiple
-from .problem import Axis, Problem
+from .geometry import Axis
+from .problem import Problem
 
 NAME = "boxes"
 
@@ -178,12 +179,15 @@ def _only_phase(axis: Axis) -> int:
 
 
 def _filters(problem: Problem) -> Matrix:
+    """In the order of memory, which is backwards if they are mirrored."""
     weights = problem.weights
     between = weights.merged_stride(range(2, len(weights.size)))
-    if between is None or weights.stride[1] != 1 or (between == 0 and problem.taps > 1):
+    if between is None or 1 not in weights.stride[:2] or (between == 0 and problem.taps > 1):
         raise Refusal("the weights are not channels-last")
+    offset = weights.offset + (problem.taps - 1) * between * int(problem.mirrored)
     size = sympy.Integer(problem.taps), weights.size[1], weights.size[0]
-    filters = Matrix(weights.buffer, weights.dtype, weights.offset, size, (between, *weights.stride[1::-1]))
+    stride = -between if problem.mirrored else between, weights.stride[1], weights.stride[0]
+    filters = Matrix(weights.buffer, weights.dtype, offset, size, stride)
     if reason := filters.why_not_tma():
         raise Refusal(f"TMA cannot read the weights: {reason}")
     return filters

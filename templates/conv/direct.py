@@ -1,10 +1,13 @@
 """Depthwise, one tap at a time. Takes any rank, layout, dilation and channel multiplier."""
 
+from collections.abc import Sequence
+
 from inductor_ext._sizes import hint
 
 from ..epilogue import Epilogue
 from ..matmul import cost
 from ..matmul.cost import Tile
+from ..matmul.product import Product
 from ..strategy import Config, Refusal
 from ..tensor import ceil_div
 from .problem import Problem
@@ -20,23 +23,28 @@ _ALONG_PIXELS = ((1024, 1), (512, 1), (256, 2), (128, 4), (64, 16), (32, 16))
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not problem.depthwise:
         raise Refusal("needs one input channel in each of several groups")
-    batches, pixels, channels = problem.output.size
-    found = []
-    for rows, cols in _ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS:
-        tile = Tile(rows, cols, 1)
-        programs = batches * ceil_div(pixels, rows) * ceil_div(channels, cols)
-        per_element = problem.taps / _TAPS_PER_CYCLE + epilogue.instructions / cost.LANES
-        busy = -(-hint(programs) // problem.device.sms) * rows * cols * per_element
-        found.append(
-            Config(
-                name=f"{NAME} {rows}x{cols}",
-                template="conv/direct.py.jinja",
-                constants=tile.constants,
-                warps=4,
-                stages=1,
-                programs=programs,
-                cycles=cost.LAUNCH + cost.smooth_max(busy, cost.traffic(problem, epilogue.bytes_per_element)),
-                options={"unrolled": problem.taps <= _UNROLLED},
-            )
-        )
-    return found
+    tiles = [Tile(rows, cols, 1) for rows, cols in tiles_for(problem)]
+    return [config(problem, epilogue, tile, "conv/direct.py.jinja", problem.taps) for tile in tiles]
+
+
+def tiles_for(problem: Problem) -> Sequence[tuple[int, int]]:
+    return _ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS
+
+
+def config(problem: Product, epilogue: Epilogue, tile: Tile, template: str, taps: int) -> Config:
+    """A tile's columns run through all groups."""
+    batches, pixels, *_ = problem.size
+    programs = batches * ceil_div(pixels, tile.m) * ceil_div(problem.output.size[2], tile.n)
+    per_element = taps / _TAPS_PER_CYCLE + epilogue.instructions / cost.LANES
+    busy = -(-hint(programs) // problem.device.sms) * tile.m * tile.n * per_element
+    return Config(
+        name=f"{NAME} {tile.m}x{tile.n}",
+        template=template,
+        constants=tile.constants,
+        warps=4,
+        stages=1,
+        programs=programs,
+        cycles=cost.LAUNCH + cost.smooth_max(busy, cost.traffic(problem, epilogue.bytes_per_element)),
+        options={"unrolled": taps <= _UNROLLED},
+        problem=problem,
+    )

@@ -7,6 +7,7 @@ import sympy
 from ..epilogue import Epilogue
 from ..matmul import tensor_core, tiled
 from ..matmul.cost import Tile
+from ..matmul.product import Product
 from ..strategy import Config, Refusal
 from .im2col import Im2col
 from .problem import Problem
@@ -40,12 +41,10 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         raise Refusal("a depthwise convolution would leave its tiles almost empty")
     unfolded = Im2col.of(problem)
     product = problem.as_matmul() or unfolded
-    if problem.exact_fp32 or problem.device.capability < (8, 0):
-        found = tiled.configs(product, epilogue)
-    else:
-        found = tensor_core.configs(product, epilogue, _TILES)
-        if sympy.prod(product.size).is_number:  # or a larger call would split too, into a huge workspace
-            found += tensor_core.configs(product, epilogue, _SPLIT_TILES, split=True)
+    found = whole_tiles(product, epilogue)
+    # With dynamic sizes a larger call would split too, into a huge workspace.
+    if product.on_tensor_cores and sympy.prod(product.size).is_number:
+        found += tensor_core.configs(product, epilogue, _SPLIT_TILES, split=True)
     return [
         dataclasses.replace(
             config,
@@ -56,3 +55,11 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         )
         for config in found
     ]
+
+
+def whole_tiles(product: Product, epilogue: Epilogue, deepest: int = 256) -> list[Config]:
+    """With blocks of K no deeper than that."""
+    if not product.on_tensor_cores:
+        return tiled.configs(product, epilogue)
+    tiles = [(Tile(t.m, t.n, min(t.k, deepest)), warps, stages, share) for t, warps, stages, share in _TILES]
+    return tensor_core.configs(product, epilogue, tiles)

@@ -7,7 +7,8 @@ import sympy
 
 from ..matmul.product import Product
 from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
-from .problem import Axis, Problem
+from .geometry import Axis
+from .problem import Problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,3 @@ class Im2col(Product):
     @property
     def aligned(self) -> bool:
         return self.vector * self.dtype.itemsize == TMA_ALIGNMENT
-
-    def masks(self, width: int) -> dict[str, str]:
-        """For tiles of this width, which must not write into the next group."""
-        return {"cols": "(cols < right)"} if self.groups > 1 and self.n % width else {}

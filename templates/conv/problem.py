@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -18,24 +17,10 @@ from ..matmul.product import Product
 from ..matrix import Matrix
 from ..strategy import Refusal
 from ..tensor import TMA_ALIGNMENT, Tensor
+from .geometry import Axis, Geometry
 
 _CUDNN_START = 1500  # cycles, on top of cuBLAS's
 _DEPTHWISE_RATE = 32  # cuDNN's multiply-adds per SM and cycle
-
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """One spatial dimension. Output position `o` reads input `o * stride - padding + tap * dilation`."""
-
-    size: sympy.Expr
-    outputs: sympy.Expr
-    taps: int
-    stride: int
-    padding: int
-    dilation: int
-    step: sympy.Expr
-    """The input's stride in memory."""
-    weight_step: sympy.Expr
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,29 +30,25 @@ class Problem(Product):
     x: Tensor
     weights: Tensor
     axes: tuple[Axis, ...]
+    mirrored: bool = False
+    """Whether the taps run backwards in memory, as a transposed convolution's do."""
+    leap: sympy.Expr = sympy.S.Zero
+    """How much further on than the weights' strides say each group's filters lie."""
 
     @staticmethod
     def of(
-        x: Tensor,
-        weights: Tensor,
-        output: Tensor,
-        *,
-        stride: Sequence[int],
-        padding: Sequence[int],
-        dilation: Sequence[int],
-        groups: int,
-        tf32: bool,
-        device: Device,
+        x: Tensor, weights: Tensor, output: Tensor, geometry: Geometry, *, tf32: bool, device: Device
     ) -> "Problem":
         taps = list(map(V.graph.sizevars.guard_int, weights.size[2:]))
-        shape = x.size[2:], output.size[2:], taps, stride, padding, dilation, x.stride[2:], weights.stride[2:]
+        steps = geometry.stride, geometry.padding, geometry.dilation
+        shape = x.size[2:], output.size[2:], taps, *steps, x.stride[2:], weights.stride[2:]
         axes = tuple(Axis(*values) for values in zip(*shape, strict=True))
         return Problem(
             x=x,
             weights=weights,
             axes=axes,
             output=_as_matrix(output),
-            groups=groups,
+            groups=geometry.groups,
             tf32=tf32,
             device=device,
         )

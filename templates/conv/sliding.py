@@ -6,6 +6,7 @@ to every output row that it belongs to.
 
 import itertools
 import math
+from collections.abc import Callable
 
 from inductor_ext._sizes import hint
 
@@ -18,28 +19,32 @@ from .problem import Problem
 
 NAME = "sliding"
 
-_WARPS = 4
-_THREADS = 32 * _WARPS
+WARPS = 4
+THREADS = 32 * WARPS
 _MOST_REGISTERS = 232
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    fitting = shapes(problem, extra=len(epilogue.loads))
+    return [config for shape in fitting for config in _configs(problem, epilogue, *shape)]
+
+
+def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
+    """A thread takes `vector` channels of `strip` output columns, and holds `extra` values for each channel."""
     if not (problem.depthwise and problem.n == 1 and problem.channels_last and len(problem.axes) == 2):
         raise Refusal("needs two dimensions, channels last, and one channel in and out of each group")
     if problem.axes[0].dilation > 1:
         raise Refusal("its rows are dilated")
-    # A thread takes `vector` channels of `strip` output columns.
     width = hint(problem.axes[1].outputs)
     longest = min((7, 8), key=lambda strip: -width % strip)
     for strips in ((longest, 4), (2,), (1,)):
-        shapes = [
+        fitting = [
             (vector, strip)
             for vector, strip in itertools.product((2, 1), strips)
-            if problem.groups % vector == 0
-            and _registers(problem, epilogue, vector, strip) <= _MOST_REGISTERS
+            if problem.groups % vector == 0 and registers(problem, vector, strip, extra) <= _MOST_REGISTERS
         ]
-        if shapes:
-            return [config for shape in shapes for config in _configs(problem, epilogue, *shape)]
+        if fitting:
+            return fitting
     raise Refusal("its window does not fit in registers")
 
 
@@ -49,29 +54,47 @@ def _span(problem: Problem, strip: int) -> int:
     return (strip - 1) * across.stride + (across.taps - 1) * across.dilation + 1
 
 
-def _open_rows(problem: Problem) -> int:
+def open_rows(problem: Problem) -> int:
     """Output rows that one step adds to."""
     return math.ceil(problem.axes[0].taps / problem.axes[0].stride)
 
 
-def _registers(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> int:
-    loaded = min(problem.axes[0].stride, problem.axes[0].taps) * _span(problem, strip)
-    per_channel = problem.taps + _open_rows(problem) * strip + len(epilogue.loads)
-    return vector * per_channel + 2 * loaded * math.ceil(vector * problem.dtype.itemsize / 4) + 32
+def _loaded(problem: Problem, strip: int) -> int:
+    """Input pixels that one step brings in."""
+    return min(problem.axes[0].stride, problem.axes[0].taps) * _span(problem, strip)
+
+
+def registers(problem: Problem, vector: int, strip: int, extra: int) -> int:
+    per_channel = problem.taps + open_rows(problem) * strip + extra
+    return vector * per_channel + 2 * _loaded(problem, strip) * math.ceil(vector * problem.dtype.itemsize / 4) + 32
+
+
+def block_of_channels(problem: Problem, vector: int) -> int:
+    widths = (width for width in (64, 32, 16) if width <= 32 * vector)
+    return min(widths, key=lambda width: -(-problem.groups // width) * (width + 4))
+
+
+def step_cycles(problem: Problem, vector: int, strip: int, instructions: float) -> float:
+    loaded = _loaded(problem, strip)
+    return vector * (strip * (problem.taps + instructions + 3) + loaded) + 2 * loaded + 20
+
+
+def best_bands(rows: int, cycles: Callable[[int], float]) -> list[int]:
+    return sorted({math.ceil(rows / count) for count in range(1, rows + 1)}, key=cycles)[:3]
+
+
+def constants(problem: Problem, strip: int, band: int) -> dict[str, int]:
+    return {"STRIP": strip, "BAND": band, "SPAN": _span(problem, strip), "OPEN": open_rows(problem)}
 
 
 def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> list[Config]:
-    device, (down, across), channels = problem.device, problem.axes, problem.groups
-    width = min((w for w in (64, 32, 16) if w <= 32 * vector), key=lambda w: -(-channels // w) * (w + 4))
-    height = _THREADS * vector // width
-    tiles = ceil_div(problem.x.size[0] * ceil_div(across.outputs, strip), height) * math.ceil(
-        channels / width
-    )
-    resident = REGISTERS // (_THREADS * _registers(problem, epilogue, vector, strip))
-    warm_up = _open_rows(problem) - 1
-    loaded = min(down.stride, down.taps) * _span(problem, strip)
-    step = vector * (strip * (problem.taps + epilogue.instructions + 3) + loaded) + 2 * loaded + 20
-    rows = hint(down.outputs)
+    device, (down, across), width = problem.device, problem.axes, block_of_channels(problem, vector)
+    height = THREADS * vector // width
+    blocks = ceil_div(problem.x.size[0] * ceil_div(across.outputs, strip), height)
+    tiles = blocks * math.ceil(problem.groups / width)
+    resident = REGISTERS // (THREADS * registers(problem, vector, strip, len(epilogue.loads)))
+    warm_up, rows = open_rows(problem) - 1, hint(down.outputs)
+    step = step_cycles(problem, vector, strip, epilogue.instructions)
 
     def cycles(band: int) -> float:
         bands = math.ceil(rows / band)
@@ -83,24 +106,16 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
         memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
         return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory)
 
-    bands = sorted({math.ceil(rows / count) for count in range(1, rows + 1)}, key=cycles)[:3]
     return [
         Config(
             name=f"{NAME} {band}x{strip}x{vector}",
             template="conv/sliding.py.jinja",
-            constants={
-                "BLOCK_M": height,
-                "BLOCK_N": width,
-                "STRIP": strip,
-                "BAND": band,
-                "SPAN": _span(problem, strip),
-                "OPEN": _open_rows(problem),
-            },
-            warps=_WARPS,
+            constants={"BLOCK_M": height, "BLOCK_N": width, **constants(problem, strip, band)},
+            warps=WARPS,
             stages=1,
             programs=tiles * ceil_div(down.outputs, band),
             cycles=cycles(band),
             masks={"rows": "row_exists"},
         )
-        for band in bands
+        for band in best_bands(rows, cycles)
     ]

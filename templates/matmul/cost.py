@@ -40,6 +40,8 @@ class Tile:
     """Whether its slabs of 64 rows may come from different batches."""
     splits: int = 1
     """Programs that share its K."""
+    crews: int = 1
+    """Equal sets of them, each of which adds up its own sums first."""
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}" + f" split {self.splits}" * (self.splits > 1)
@@ -78,19 +80,41 @@ class Tile:
         """Of one block of each operand."""
         return (self.m + self.n * problem.factors) * self.k * problem.dtype.itemsize
 
-    def shared_out(self, problem: "Product") -> list["Tile"]:
+    def shared_out(self, problem: "Product", crews: bool = False) -> list["Tile"]:
         """The splits of K that come nearest to one program for each SM, and to half and twice that."""
         steps, fill = self.steps(problem), problem.device.sms / hint(self.count(problem))
-        wanted = {min(int(fill * factor), steps // 2, MOST_SPLITS) for factor in (0.5, 1, 2)}
+        most = MOST_SPLITS**2 if crews else MOST_SPLITS
+        wanted = {min(int(fill * factor), steps // 2, most) for factor in (0.5, 1, 2)}
         # No program is left without a block.
-        counts = {math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1}
-        return [dataclasses.replace(self, splits=count) for count in sorted(counts)]
+        counts = sorted({math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1})
+        return [self.split_among(n) if crews else dataclasses.replace(self, splits=n) for n in counts]
+
+    def split_among(self, count: int) -> "Tile":
+        """That many programs, or a few less, in as many crews as add up soonest."""
+        root = min(math.isqrt(count), MOST_SPLITS)
+        forms = [(min(count // crews, MOST_SPLITS), crews) for crews in (1, *range(max(root - 2, 1), root + 1))]
+        most = max(size * crews for size, crews in forms)
+        tiles = [dataclasses.replace(self, splits=size * crews, crews=crews) for size, crews in forms]
+        return min((tile for tile in tiles if tile.splits >= 0.95 * most), key=lambda tile: tile.adding_up)
+
+    @property
+    def adding_up(self) -> float:
+        """Cycles from the end of the last share to the tile's total."""
+        rounds = [count for count in (self.splits // self.crews, self.crews) if count > 1]
+        return sum(_HANDING_IN + count * self.m * self.n * 4 / L2_BYTES for count in rounds)
+
+    @property
+    def share_constants(self) -> dict[str, int]:
+        return {name: count for name, count in (("SPLITS", self.splits), ("CREWS", self.crews)) if count > 1}
 
     def split_constants(self, problem: "Product") -> dict[str, int]:
-        return {"SPLITS": self.splits, "SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
+        return self.share_constants | {"SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
 
     def split_workspace(self, problem: "Product") -> sympy.Expr:
-        return self.count(problem) * (self.splits * self.m * self.n + 2) if self.splits > 1 else 0
+        """A tile for each program and each crew, and a counter for each crew and for the whole."""
+        crews = self.crews * (self.crews > 1)
+        floats = (self.splits + crews) * self.m * self.n + 2 * (crews + 1)
+        return self.count(problem) * floats if self.splits > 1 else 0
 
 
 def peak_rate(problem: "Product") -> float:
@@ -131,8 +155,7 @@ def estimate(
     finish += LOAD_LATENCY / together * (1 + len(epilogue.tile_loads)) + waits
     hidden = 0.7 if overlapped else 0.3 if together > 1 else 0
     busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
-    if tile.splits > 1:
-        busy += _HANDING_IN + tile.splits * tile.m * tile.n * 4 / L2_BYTES
+    busy += tile.adding_up
     return LAUNCH + setup + smooth_max(busy, traffic(problem, epilogue.bytes_per_element))
 
 

@@ -97,6 +97,10 @@ class Product(abc.ABC):
         return self.dtype == torch.float32 and not self.tf32
 
     @property
+    def on_tensor_cores(self) -> bool:
+        return not self.exact_fp32 and self.device.capability >= (8, 0)
+
+    @property
     def aligned(self) -> bool:
         """Whether the operands can be loaded 16 bytes at a time."""
         return False
@@ -104,6 +108,10 @@ class Product(abc.ABC):
     @property
     def computable(self) -> Matrix | None:
         return None
+
+    def masks(self, width: int) -> dict[str, str]:
+        """For tiles of this width, which must not write into the next group."""
+        return {"cols": "(cols < right)"} if self.groups > 1 and self.n % width else {}
 
     def without_tf32(self) -> Any:
         return dataclasses.replace(self, tf32=False)

@@ -14,6 +14,8 @@ _SHORTEST_K = 1024
 
 # (tile for 16-bit operands, warps, stages at most, share of the peak rate)
 _TILES = (
+    (Tile(128, 128, 64), 8, 4, 0.75),
+    (Tile(128, 64, 64), 4, 5, 0.65),
     (Tile(64, 64, 128), 4, 4, 0.5),
     (Tile(64, 32, 128), 4, 5, 0.35),
     (Tile(32, 32, 128), 4, 5, 0.2),

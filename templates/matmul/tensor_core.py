@@ -55,7 +55,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
         by_registers = REGISTERS // (area + 64 * 32 * warps)
         resident = min(by_registers, device.programs_per_sm((stages + spare) * whole.stage_bytes(problem)))
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
-        for tile in whole.shared_out(problem) if split else [whole]:
+        for tile in whole.shared_out(problem, crews=True) if split else [whole]:
             found.append(
                 Config(
                     name=f"{NAME} {tile}",

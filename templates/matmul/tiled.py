@@ -26,7 +26,7 @@ _TILES = (
 
 
 def configs(problem: Product, epilogue: Epilogue) -> list[Config]:
-    if not problem.exact_fp32 and problem.device.capability >= (8, 0):
+    if problem.on_tensor_cores:
         raise Refusal("tensor cores are faster for this dtype")
     run = 0 if V.graph.sizevars.statically_known_leq(problem.k, 2 * _RUN) else _RUN
     tiles = [(tile.cut_to(problem), warps, share) for tile, warps, share in _TILES]

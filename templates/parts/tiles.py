@@ -56,6 +56,16 @@ def halves(tile: tl.tensor) -> tuple:
 
 
 @triton.jit
+def side_by_side(tensors: tl.tuple) -> tl.tensor:
+    """A power of two of them, along new last dimensions of 2, which together count through them in order."""
+    for _ in tl.static_range(len(tensors).bit_length() - 1):
+        before, tensors = tensors, ()
+        for i in tl.static_range(len(before) // 2):
+            tensors += (tl.join(before[i], before[i + len(before) // 2]),)
+    return tensors[0]
+
+
+@triton.jit
 def partners(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """Swaps the columns whose numbers differ in one bit. That takes a shuffle at most, in any layout."""
     pairs = tile.to(tl.int32, bitcast=True).reshape(

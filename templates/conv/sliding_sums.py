@@ -1,0 +1,75 @@
+"""A depthwise weight gradient in 2-D with channels last: `sliding`, with the sums where that has the filters.
+
+A thread keeps the last few rows of its strip of the incoming gradient, and a sum for each tap. The program's
+threads add theirs up at the end, and then the programs that share its channels.
+"""
+
+import math
+
+from torch._inductor.runtime.runtime_utils import next_power_of_2
+
+from ..device import REGISTERS
+from ..epilogue import Epilogue
+from ..matmul import cost
+from ..matmul.cost import Tile
+from ..strategy import Config
+from . import sliding
+from .weight_gradient import WeightGradient
+
+NAME = "sliding"
+
+_ADDING_UP = 40  # cycles for each tap, at the end of a program
+
+
+def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
+    problem.require_static_pixels()
+    return [
+        config
+        for vector, strip in sliding.shapes(problem.conv, extra=0)
+        for config in _configs(problem, epilogue, vector, strip)
+    ]
+
+
+def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: int) -> list[Config]:
+    conv, sms = problem.conv, problem.device.sms
+    rows, width = (int(axis.outputs) for axis in conv.axes)
+    channels = sliding.block_of_channels(conv, vector)
+    lanes, across = sliding.THREADS * vector // channels, math.ceil(conv.groups / channels)
+    blocks = math.ceil(int(conv.x.size[0]) * math.ceil(width / strip) / lanes)
+    resident = REGISTERS // (sliding.THREADS * sliding.registers(conv, vector, strip, extra=0))
+    whole, warm_up = Tile(channels, next_power_of_2(conv.taps), 1), sliding.open_rows(conv) - 1
+    step = sliding.step_cycles(conv, vector, strip, instructions=warm_up)
+
+    def shared(band: int) -> tuple[Tile, int]:
+        """With the bands of blocks of strips that a program takes. All programs are on the GPU at once."""
+        units = blocks * math.ceil(rows / band)
+        turns = math.ceil(units / max(1, resident * sms // across))
+        tile = whole.split_among(math.ceil(units / turns))
+        return tile, math.ceil(units / tile.splits)
+
+    def cycles(band: int) -> float:
+        tile, turns = shared(band)
+        per_sm, steps = math.ceil(across * tile.splits / sms), turns * (band + warm_up)
+        busy = max(per_sm * (steps * step + _ADDING_UP * conv.taps), (steps + turns) * cost.LOAD_LATENCY)
+        memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+        return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory) + tile.adding_up
+
+    return [
+        Config(
+            name=f"{NAME} {band}x{strip}x{vector}",
+            template="conv/sliding_sums.py.jinja",
+            constants={
+                **sliding.constants(conv, strip, band),
+                **(tile := shared(band)[0]).constants,
+                **tile.share_constants,
+                "LANES": lanes,
+                "BLOCKS": blocks,
+            },
+            warps=sliding.WARPS,
+            stages=1,
+            programs=across * tile.splits,
+            cycles=cycles(band),
+            workspace=tile.split_workspace(problem),
+        )
+        for band in sliding.best_bands(rows, cycles)
+    ]

@@ -1,0 +1,72 @@
+"""A convolution's weight gradient, as a product whose K counts through the output's pixels.
+
+Each group is a batch, with a row for each output channel and a column for each value of a filter.
+"""
+
+import dataclasses
+
+import sympy
+
+from ..epilogue import Epilogue
+from ..matmul import cost
+from ..matmul.product import Product
+from ..matrix import Matrix
+from ..strategy import Refusal
+from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
+from .problem import Problem
+
+_CUDNN_OVERHEAD = 1.3  # over its time for the forward convolution
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WeightGradient(Product):
+    reader = "conv/windows.py.jinja"
+
+    conv: Problem
+    """The forward convolution. Its output stands for the incoming gradient, and its weights for our result."""
+    taps_first: bool
+    """Whether the columns count through the taps, and within each through the channels."""
+
+    @staticmethod
+    def of(conv: Problem) -> "WeightGradient":
+        result, taps = conv.weights, list(range(2, len(conv.weights.size)))
+        step = result.merged_stride([*taps, 1])
+        if not (taps_first := step is not None) and (step := result.merged_stride([1, *taps])) is None:
+            raise Refusal("the values of a filter are not evenly spaced")
+        # Depthwise, all channels make one matrix.
+        batches, rows = (1, result.size[0]) if conv.depthwise else (conv.groups, conv.n)
+        size = tuple(map(sympy.sympify, (batches, rows, conv.k)))
+        stride = rows * result.stride[0] * int(batches > 1), result.stride[0] * int(rows != 1), step
+        output = Matrix(result.buffer, result.dtype, result.offset, size, stride)
+        return WeightGradient(
+            conv=conv, taps_first=taps_first, output=output, tf32=conv.tf32, device=conv.device
+        )
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return {"A": self.conv.output, "B": self.conv.x}
+
+    @property
+    def weights(self) -> Tensor:
+        """The input, which was saved long before."""
+        return self.conv.x
+
+    @property
+    def k(self) -> sympy.Expr:
+        return sympy.prod(self.conv.output.size[:2])
+
+    @property
+    def aligned(self) -> bool:
+        conv, vector = self.conv, TMA_ALIGNMENT // self.dtype.itemsize
+        return conv.channels_last and all(is_multiple(count, vector) for count in (conv.channels, conv.n))
+
+    def without_tf32(self) -> "WeightGradient":
+        return dataclasses.replace(self, tf32=False, conv=self.conv.without_tf32())
+
+    def stock_cycles(self, epilogue: Epilogue) -> float:
+        forward = self.conv.stock_cycles(Epilogue.of(self.conv.output, [], []))
+        return _CUDNN_OVERHEAD * forward + cost.stock(self, epilogue) - cost.vendor(self)
+
+    def require_static_pixels(self) -> None:
+        if not self.k.is_number:
+            raise Refusal("needs a static count of pixels, which programs share among them")
