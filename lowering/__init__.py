@@ -7,7 +7,7 @@ from inductor_ext.select import Rewrite
 
 from . import activation, conv, conv_backward, eight_bit, group_norm, grouped, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
-from .rewrites import gate, heads, hidden, norm, residual, rotary, siblings, tables, weights
+from .rewrites import columns, gate, heads, hidden, norm, residual, rotary, siblings, tables, weights
 
 #: Each is called with the lowering that it replaces, then the op's arguments.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
@@ -36,4 +36,4 @@ KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
 REWRITES = [*decomposed_activation.REWRITES]
 
 #: Each works on what those before it have left.
-MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden)
+MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden, columns)

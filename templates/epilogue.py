@@ -9,6 +9,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
 
+from .column_sums import ColumnSum
 from .matrix import COLS, COORDINATES, ROWS, Matrix, simplify
 from .placement import Part
 from .tensor import TMA_ALIGNMENT, is_multiple
@@ -68,7 +69,7 @@ class Epilogue:
     parts: tuple[Part, ...]
     loads: tuple[Access, ...]
     stores: tuple[Access, ...]
-    """The plain result is among them if anything else needs it."""
+    """The plain result is among them if anything else needs it. The slots of `sums` are not."""
     instructions: float
     """A rough count for one element."""
 
@@ -89,11 +90,12 @@ class Epilogue:
             count = sum(_DEAR.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
             instructions += count * _share(part.size, output)
         written = {store.buffer for store in stores}
+        slots = {name for part in parts for column_sum in part.sums for name in column_sum.buffers}
         return Epilogue(
             output,
             tuple(parts),
             tuple(dict.fromkeys(load for load in loads if load.buffer not in written)),
-            tuple(store for store in stores if store.buffer not in unneeded),
+            tuple(store for store in stores if store.buffer not in slots.union(unneeded)),
             instructions,
         )
 
@@ -129,8 +131,12 @@ class Epilogue:
 
     @property
     def reduces(self) -> bool:
-        """Whether it sums over rows of the result."""
-        return any(step.node.is_reduction() for step in self.steps)
+        """Whether it sums along the rows of the result."""
+        return any(step.node.is_reduction() for part in self.parts if not part.sums for step in part.steps)
+
+    @property
+    def sums(self) -> list[ColumnSum]:
+        return [column_sum for part in self.parts for column_sum in part.sums]
 
     @property
     def reach(self) -> int:
@@ -140,7 +146,7 @@ class Epilogue:
     @property
     def elementwise(self) -> bool:
         """Whether it treats all columns alike, and each by itself."""
-        return not (self.windows or self.reduces or self.reach)
+        return not (self.windows or self.reduces or self.sums or self.reach)
 
     def suits(self, width: int) -> bool:
         """Whether no tile of this width straddles the edge of a window, a piece or a run."""

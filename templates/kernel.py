@@ -7,6 +7,7 @@ Besides Inductor's `def_kernel`, `gen_argdefs` and `gen_defines`, a template can
 - `column_work()`, before a loop in which `cols` stays the same, to take what depends on nothing else out of
   the epilogue;
 - `compute_operand()`, if there is a `prologue`, to set `a` to the block at `rows` and `ks`;
+- `store_in_slot(buffer, index, value)`, for the totals of a sum down the columns (`parts/sums.py.jinja`);
 - `read(matrix)` for the elements of a matrix at those coordinates;
 - `pointer(matrix)` for the address of its first element.
 """
@@ -39,7 +40,7 @@ from .tile_kernel import TILE, TileKernel
 
 _IMPORTS = """
 from inductor_ext.templates import launch
-from inductor_ext.templates.parts import groups, overlap, split_k, tiles
+from inductor_ext.templates.parts import columns, groups, overlap, split_k, tiles
 """
 _GLUON_IMPORTS = """
 from triton.experimental import gluon
@@ -113,7 +114,9 @@ class TemplateKernel(TileKernel):
             workspace_arg=_workspace(config, output) if config.workspace != 0 else None,
             triton_meta={name: value for name, value in options.items() if value},
         )
-        self._register_extra_template_env_fns(self.read, self.pointer, self.column_work, self.compute_operand)
+        self._register_extra_template_env_fns(
+            self.read, self.pointer, self.column_work, self.compute_operand, self.store_in_slot
+        )
 
     def _fits_32_bits(self, epilogue: Epilogue) -> bool:
         names = [matrix.buffer for matrix in self.problem.inputs.values()]

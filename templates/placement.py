@@ -17,6 +17,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
+from .column_sums import ColumnSum
 from .matrix import COLS, COORDINATES, Matrix, simplify, within
 from .strategy import Refusal
 from .tensor import equal, is_multiple
@@ -49,6 +50,8 @@ class Part:
     """By buffer and index, if it reads the result in more than one place."""
     masked: bool = False
     """Whether the window may begin or end inside a tile."""
+    sums: tuple[ColumnSum, ...] = ()
+    """If it has these, they are all its reductions. Otherwise those run along the rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +114,18 @@ def _steps(nodes: Sequence[SchedulerNode], visit: Visit, window: Matrix) -> tupl
     # Inductor fused these nodes on the understanding that they count through their elements in step.
     digits = list(zip(_invert(visit.index, visit.loops, visit.sizes, window), visit.sizes, strict=True))[::-1]
     steps = tuple(_step(node, digits, window) for node in nodes)
+    require_safe(steps)
+    return steps
+
+
+def require_safe(steps: Sequence[Step]) -> None:
     if unsafe := _DATA_DEPENDENT.intersection(Trace.of(steps).ops):
         raise Refusal(f"it depends on the data in a way that cannot be timed safely ({min(unsafe)})")
-    return steps
+
+
+def counted_by(nodes: Sequence[SchedulerNode], digits: "_Digits") -> tuple[Step, ...]:
+    """The nodes' steps, given the number of the element that they are at."""
+    return tuple(Step(node, tuple(_regroup(digits, _sizes(node)[::-1])[::-1])) for node in nodes)
 
 
 def _step(node: SchedulerNode, digits: "_Digits", window: Matrix) -> Step:

@@ -102,6 +102,8 @@ class Config:
     """The most that a thread may have."""
     overlaps: bool = False
     """Whether it is launched before the kernel ahead of it has ended."""
+    slots: int = 0
+    """How many partial results it leaves of a sum down a column. 0 if it cannot take such sums."""
 
 
 class Strategy(Protocol):

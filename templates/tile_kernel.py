@@ -15,8 +15,10 @@ from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._pytree import tree_leaves
 
 from . import rendering
+from .column_sums import ColumnSum
 from .epilogue import Epilogue
 from .matrix import COLS, ROWS, simplify
 from .overrides import Overrides
@@ -56,11 +58,15 @@ class TileKernel(TritonTemplateKernel):
         # The window that code is being generated for, and the width of a tile.
         self._start, self._size, self._masked = 0, epilogue.output.size, False
         self._width = config.constants["BLOCK_N"]
+        # Of the part that code is being generated for.
+        self._results: Sequence[Any] = ()
+        self._sums: Sequence[ColumnSum] = ()
         super().__init__(**stock)
 
     def _generate(self, part: Part, results: Sequence[Any]) -> None:
         """`results` holds the product, and the second if there is one."""
         values = {read: self._partners(results[at.second], at.partner) for read, at in part.sources.items()}
+        self._results, self._sums = results, part.sums
         for step in part.steps:
             with V.set_ops_handler(_FromRegisters(values)), self.set_current_node(step.node):
                 step.run()
@@ -156,7 +162,20 @@ class TileKernel(TritonTemplateKernel):
         return IndexingOptions(code, OrderedSet(), None, False, index, shape)
 
     def reduction(self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Any) -> Any:
-        """Over a row. If that is wider than a tile, the template has set up a team."""
+        if not self._sums:
+            return self._along_rows(reduction_type, value)
+        # The template has started the sums, and stores them at its end.
+        name, exists = self.current_node.node.get_name(), " & ".join(self._masks(["ROWS"])) or None
+        function = "add" if reduction_type == "sum" else "add_moments"
+        operands = (value, 0.0, 1.0) if reduction_type == "welford_reduce" else tree_leaves(value)
+        for i, column_sum in enumerate(self.epilogue.sums):
+            if name == column_sum.buffers[0]:
+                arguments = ", ".join(map(str, [f"sums{i}", self._results[0], exists, *operands]))
+                self.stores.writeline(f"sums{i} = columns.{function}({arguments})")
+        return self._results[0] if reduction_type == "sum" else (self._results[0],) * 3
+
+    def _along_rows(self, reduction_type: str, value: Any) -> Any:
+        """If a row is wider than a tile, the template has set up a team."""
         if (key := (reduction_type, value)) not in self.cse.reduction_cache:
             count, team = rendering.code(self._size[2]), self.config.constants.get("TEAM", 1)
             exists = " & ".join(self._masks(["COLS"])) or None
@@ -182,4 +201,9 @@ class TileKernel(TritonTemplateKernel):
         return self.cse.reduction_cache[key]
 
     def store_reduction(self, name: str, index: sympy.Expr, value: Any) -> None:
-        self.store(name, index, value)
+        if not self._sums:
+            self.store(name, index, value)
+
+    def store_in_slot(self, name: str, index: sympy.Expr, value: str) -> str:
+        address, masks = self._address(self.args.output(name), index, whole_tile=False)
+        return f"tl.store({', '.join([address + ' + 0 * cols' * (not index.has(COLS)), value, *masks])})"

@@ -10,6 +10,7 @@ from torch._inductor import ir
 from torch._inductor.select_algorithm import TritonTemplateCaller
 
 from inductor_ext import config
+from inductor_ext.templates.column_sums import fewest_slots
 from inductor_ext.templates.kernel import TemplateKernel
 from inductor_ext.templates.strategy import Config, Refusal
 
@@ -75,6 +76,10 @@ def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
             offered = [c for c in offered if _suits(c, site)]
             if not offered:
                 raise Refusal("its tiles straddle the columns at which the result is split")
+            if sums := site.epilogue.sums:
+                offered = [c for c in offered if 0 < c.slots <= fewest_slots(sums)]
+                if not offered:
+                    raise Refusal("it cannot sum down the columns into so few slots")
             choices += [choice for c in offered for choice in _choices(site, strategy.NAME, c)]
         except Refusal as refusal:
             refusals[strategy.NAME] = str(refusal)

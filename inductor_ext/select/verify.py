@@ -1,13 +1,16 @@
 """Checks a kernel of ours against stock's before it is kept."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
+from inductor_ext.templates.column_sums import SLOT, ColumnSum
+from inductor_ext.templates.matrix import COLS
 from inductor_ext.templates.tensor import real_name
 
 from . import trial
@@ -16,6 +19,7 @@ from .contender import Contender
 from .site import Site
 
 _CHUNK = 1 << 25  # elements compared at once, which bounds the memory for it
+_TINY = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Check:
     positive: tuple[str, ...]
     written: tuple[str, ...]
     results: tuple[View, ...]
+    sums: tuple[tuple[View, ...], ...] = ()
+    """Of each sum down the columns, as (slot, column)."""
 
     @staticmethod
     def of(site: Site, ours: Contender, stock: Contender) -> "Check":
@@ -44,6 +50,7 @@ class Check:
             positive=tuple(sorted(site.positive)),
             written=tuple(name for kernel in site.kernels for name in kernel.get_buffer_names()),
             results=tuple(map(trial.view, stored)),
+            sums=tuple(_slots(column_sum, site) for column_sum in site.epilogue.sums),
         )
 
     def passes(self, built: Mapping[str, Any]) -> bool:
@@ -56,7 +63,36 @@ class Check:
             at_home = dataclasses.replace(result, buffer=self.stock.home(result.buffer))
             if not _close(got.view(result), wanted.view(at_home), self.dtype):
                 return False
-        return True
+        sides = ([[side.view(view) for view in views] for side in (got, wanted)] for views in self.sums)
+        return all(_equal_in_total(*both, self.dtype) for both in sides)
+
+
+def _slots(column_sum: ColumnSum, site: Site) -> tuple[View, ...]:
+    size = sympy.Integer(column_sum.slots), site.problem.output.size[2]
+    return tuple(
+        View(name, size, (index.coeff(SLOT), index.coeff(COLS)), index.subs({SLOT: 0, COLS: 0}))
+        for name, index in zip(column_sum.buffers, column_sum.indices, strict=True)
+    )
+
+
+def _equal_in_total(
+    got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], product: torch.dtype
+) -> bool:
+    """The two sides share the rows among the slots in their own ways."""
+
+    def additive(buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        first, *others = (buffer.double() for buffer in buffers)
+        return torch.stack([first * others[1], others[0] + first * first * others[1]] if others else [first])
+
+    if len(got) > 1 and not torch.equal(got[2].double().sum(0), wanted[2].double().sum(0)):
+        return False
+    ours, theirs, tolerance = additive(got).sum(1), additive(wanted), _tolerance(product)
+    allowed = tolerance * (theirs.sum(1).abs() + theirs.norm(dim=1)) + _TINY
+    return bool((((ours - theirs.sum(1)).abs() <= allowed) | ~(ours.isfinite() | allowed.isfinite())).all())
+
+
+def _tolerance(*dtypes: torch.dtype) -> float:
+    return max([_TINY, *(2 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
 
 
 def _close(got: torch.Tensor, wanted: torch.Tensor, product: torch.dtype) -> bool:
@@ -66,9 +102,7 @@ def _close(got: torch.Tensor, wanted: torch.Tensor, product: torch.dtype) -> boo
         return all(_close(left, right, product) for left, right in halves)
     if not got.is_floating_point():
         return torch.equal(got, wanted)
-    tolerance = max(
-        1e-4, *(2 * torch.finfo(dtype).eps for dtype in (got.dtype, product) if dtype.is_floating_point)
-    )
+    tolerance = _tolerance(got.dtype, product)
     if got.itemsize == 1:
         got, wanted = got.half(), wanted.half()
     return torch.allclose(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from inductor_ext._sizes import hint
 
+from ..column_sums import with_more_tiles
 from ..epilogue import Epilogue
 from ..matmul import cost
 from ..matmul.cost import Tile
@@ -34,10 +35,11 @@ def tiles_for(problem: Problem) -> Sequence[tuple[int, int]]:
 def config(problem: Product, epilogue: Epilogue, tile: Tile, template: str, taps: int) -> Config:
     """A tile's columns run through all groups."""
     batches, pixels, *_ = problem.size
-    programs = batches * ceil_div(pixels, tile.m) * ceil_div(problem.output.size[2], tile.n)
+    across = ceil_div(problem.output.size[2], tile.n)
+    programs = batches * ceil_div(pixels, tile.m) * across
     per_element = taps / _TAPS_PER_CYCLE + epilogue.instructions / cost.LANES
     busy = -(-hint(programs) // problem.device.sms) * tile.m * tile.n * per_element
-    return Config(
+    found = Config(
         name=f"{NAME} {tile.m}x{tile.n}",
         template=template,
         constants=tile.constants,
@@ -48,3 +50,4 @@ def config(problem: Product, epilogue: Epilogue, tile: Tile, template: str, taps
         options={"unrolled": taps <= _UNROLLED},
         problem=problem,
     )
+    return with_more_tiles(found, epilogue, int(across)) if epilogue.sums else found

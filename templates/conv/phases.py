@@ -1,4 +1,4 @@
-"""A transposed convolution with a stride. A tile holds pixels of one phase, and takes only that phase's taps."""
+"""A transposed convolution with a stride. A tile holds pixels of one phase, and takes only its taps."""
 
 import dataclasses
 import math

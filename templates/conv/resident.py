@@ -11,6 +11,9 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
+from inductor_ext._sizes import hint
+
+from ..column_sums import fewest_slots
 from ..device import register_limit
 from ..epilogue import Epilogue
 from ..matmul import cost, pingpong
@@ -68,10 +71,12 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         # The grid counts on `resident` programs to an SM. Any that did not fit would run as a second wave.
         registers = register_limit(_WARPS, resident)
         needed = tile.m * (depth_bytes // 4 + tile.n) // (32 * _WARPS) + _OTHER_REGISTERS
+        needed += 8 * sum(len(column_sum.buffers) for column_sum in epilogue.sums)
         if gluon and registers and needed > registers:
             continue
-        across = product.groups * math.ceil(product.n / tile.n)
-        down = product.size[0] * ceil_div(product.m, tile.m)
+        across, down = product.tiles_across(tile.n), product.size[0] * ceil_div(product.m, tile.m)
+        down = Min(down, max(1, resident * device.sms // across))
+        down = Min(down, fewest_slots(epilogue.sums)) if epilogue.sums else down
         form = {"WIDE": max(2, min(product.vector, tile.k // 4))} if gluon else {"STAGES": stages}
         found.append(
             Config(
@@ -80,7 +85,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 constants=tile.constants | {"ACROSS": across, "STEPS": steps} | form,
                 warps=_WARPS,
                 stages=1,
-                programs=across * Min(down, max(1, resident * device.sms // across)),
+                programs=across * down,
                 cycles=_correction(product, stages, resident)
                 * cost.estimate(
                     product,
@@ -97,6 +102,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 problem=product,
                 registers=registers,
                 masks=product.masks(tile.n),
+                slots=hint(down),
             )
         )
     if not found:

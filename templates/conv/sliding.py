@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from inductor_ext._sizes import hint
 
+from ..column_sums import fewest_slots
 from ..device import REGISTERS
 from ..epilogue import Epilogue
 from ..matmul import cost
@@ -25,12 +26,16 @@ _MOST_REGISTERS = 232
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
-    fitting = shapes(problem, extra=len(epilogue.loads))
+    fitting = shapes(problem, _held(epilogue))
     return [config for shape in fitting for config in _configs(problem, epilogue, *shape)]
 
 
+def _held(epilogue: Epilogue) -> int:
+    return len(epilogue.loads) + sum(len(column_sum.buffers) for column_sum in epilogue.sums)
+
+
 def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
-    """A thread takes `vector` channels of `strip` output columns, and holds `extra` values for each channel."""
+    """A thread takes `vector` channels of `strip` output columns, with `extra` values for each channel."""
     if not (problem.depthwise and problem.n == 1 and problem.channels_last and len(problem.axes) == 2):
         raise Refusal("needs two dimensions, channels last, and one channel in and out of each group")
     if problem.axes[0].dilation > 1:
@@ -66,7 +71,11 @@ def _loaded(problem: Problem, strip: int) -> int:
 
 def registers(problem: Problem, vector: int, strip: int, extra: int) -> int:
     per_channel = problem.taps + open_rows(problem) * strip + extra
-    return vector * per_channel + 2 * _loaded(problem, strip) * math.ceil(vector * problem.dtype.itemsize / 4) + 32
+    return (
+        vector * per_channel
+        + 2 * _loaded(problem, strip) * math.ceil(vector * problem.dtype.itemsize / 4)
+        + 32
+    )
 
 
 def block_of_channels(problem: Problem, vector: int) -> int:
@@ -92,12 +101,14 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
     height = THREADS * vector // width
     blocks = ceil_div(problem.x.size[0] * ceil_div(across.outputs, strip), height)
     tiles = blocks * math.ceil(problem.groups / width)
-    resident = REGISTERS // (THREADS * registers(problem, vector, strip, len(epilogue.loads)))
+    resident = REGISTERS // (THREADS * registers(problem, vector, strip, _held(epilogue)))
     warm_up, rows = open_rows(problem) - 1, hint(down.outputs)
     step = step_cycles(problem, vector, strip, epilogue.instructions)
 
     def cycles(band: int) -> float:
         bands = math.ceil(rows / band)
+        if epilogue.sums and blocks * bands > fewest_slots(epilogue.sums):
+            return math.inf
         per_sm = math.ceil(hint(tiles) * bands / device.sms)
         steps = band + warm_up * (1 if bands > 1 else 0.3)
         waves = math.ceil(per_sm / resident)
@@ -116,6 +127,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
             programs=tiles * ceil_div(down.outputs, band),
             cycles=cycles(band),
             masks={"rows": "row_exists"},
+            slots=hint(blocks) * math.ceil(rows / band),
         )
         for band in best_bands(rows, cycles)
     ]

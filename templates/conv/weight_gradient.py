@@ -23,7 +23,7 @@ class WeightGradient(Product):
     reader = "conv/windows.py.jinja"
 
     conv: Problem
-    """The forward convolution. Its output stands for the incoming gradient, and its weights for our result."""
+    """The forward convolution. Its output stands for the incoming gradient, its weights for our result."""
     taps_first: bool
     """Whether the columns count through the taps, and within each through the channels."""
 

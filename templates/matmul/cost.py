@@ -92,7 +92,9 @@ class Tile:
     def split_among(self, count: int) -> "Tile":
         """That many programs, or a few less, in as many crews as add up soonest."""
         root = min(math.isqrt(count), MOST_SPLITS)
-        forms = [(min(count // crews, MOST_SPLITS), crews) for crews in (1, *range(max(root - 2, 1), root + 1))]
+        forms = [
+            (min(count // crews, MOST_SPLITS), crews) for crews in (1, *range(max(root - 2, 1), root + 1))
+        ]
         most = max(size * crews for size, crews in forms)
         tiles = [dataclasses.replace(self, splits=size * crews, crews=crews) for size, crews in forms]
         return min((tile for tile in tiles if tile.splits >= 0.95 * most), key=lambda tile: tile.adding_up)

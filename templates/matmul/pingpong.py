@@ -56,7 +56,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     dtypes = [matrix.dtype for matrix in epilogue.tma_stores.values()]
     # With nothing to read or write by pointer, the result leaves by TMA.
     direct = len(dtypes) == len(epilogue.stores) and len(set(dtypes)) == 1 and dtypes[0].itemsize == 2
-    direct &= not (epilogue.tile_loads or epilogue.reduces or problem.offsets)
+    direct &= not (epilogue.tile_loads or epilogue.reduces or epilogue.sums or problem.offsets)
     tiles = [
         (dataclasses.replace(tile.scaled_to(problem), stacked=_stacks(problem, tile)), groups, form, share)
         for tile, groups, form, share in (*_TILES, *(() if problem.fast_sums else _EXACT_TILES))
@@ -96,11 +96,14 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
         size = 2 if direct else problem.output.dtype.itemsize
         staging = size * groups * (tile.m * tile.n if looped else 64 * piece)
         stages = min(8, (device.shared_per_program - _BARRIERS - staging) // tile.stage_bytes(problem))
-        if stages < 3:
+        if stages < 3 or (epilogue.sums and (problem.offsets or problem.tiles_across(tile.n) > device.sms)):
             continue
         counts = {"PIECE_N": piece, "GROUPS": groups, "SLABS": slabs, "STAGES": stages}
         sms = device.sms // members * members
-        spills = epilogue.reduces and (slabs > 2 or tile.n > 128)
+        if epilogue.sums:
+            sms, seats = _seats(problem, tile, groups, together)
+            counts |= seats
+        spills = (epilogue.reduces or epilogue.sums) and (slabs > 2 or tile.n > 128)
         scattering = tile.m * tile.n * epilogue.scattered_per_element * _SCATTERING[looped]
         found.append(
             Config(
@@ -137,16 +140,25 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                 gluon=True,
                 masks={"rows": "row_exists"} if problem.offsets else {},
                 workspace=sms * groups * 2 * members * 64 * 4 if members > 1 else 0,
+                slots=counts.get("SLOTS", 0),
             )
         )
     return found
+
+
+def _seats(problem: Product, tile: Tile, groups: int, together: bool) -> tuple[int, dict[str, int]]:
+    """So many programs that each keeps to its columns, and a slot for each group of warps that has a tile."""
+    across, tiles = problem.tiles_across(tile.n), int(tile.count(problem))
+    down = min(tiles, problem.device.sms) // across
+    slots = groups * down if together else min(groups * down, tiles // across)
+    return down * across, {"ACROSS": across, "SLOTS": slots}
 
 
 def _may_loop(problem: Product, epilogue: Epilogue, direct: bool) -> bool:
     """The tile is parked in 16 bits, in pieces of 64 columns, and a result leaves from the same place."""
     dtype = problem.output.dtype
     same = not direct or all(matrix.dtype == dtype for matrix in epilogue.tma_stores.values())
-    narrow = not (epilogue.reduces or epilogue.reach > 64)
+    narrow = not (epilogue.reduces or epilogue.sums or epilogue.reach > 64)
     return bool(epilogue.steps) and dtype.itemsize == 2 and same and narrow and not problem.second
 
 

@@ -109,6 +109,10 @@ class Product(abc.ABC):
     def computable(self) -> Matrix | None:
         return None
 
+    def tiles_across(self, width: int) -> int:
+        """For a static n."""
+        return self.groups * -(-int(self.n) // width)
+
     def masks(self, width: int) -> dict[str, str]:
         """For tiles of this width, which must not write into the next group."""
         return {"cols": "(cols < right)"} if self.groups > 1 and self.n % width else {}

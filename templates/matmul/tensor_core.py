@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..column_sums import with_more_tiles
 from ..device import REGISTERS
 from ..epilogue import Epilogue
 from ..strategy import Config, Refusal
@@ -80,7 +81,9 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
             )
     if epilogue.reduces and not found:
         raise Refusal("no tile holds a whole row")
-    return found
+    if split or problem.offsets or not epilogue.sums:
+        return found
+    return [with_more_tiles(c, epilogue, problem.tiles_across(c.constants["BLOCK_N"])) for c in found]
 
 
 def holds_rows(problem: Product, width: int) -> bool:

@@ -1,11 +1,10 @@
 """Transposed convolutions, and the gradients of both kinds."""
 
-import dataclasses
 
 import pytest
 import torch
 from convolutions import Conv, channels_last, picking
-from support import assert_same, f32, forced, matches_eager
+from support import assert_same, f32, forced
 from support import quarters as q
 
 PLAIN = {
@@ -53,4 +52,6 @@ def gradients(conv, forward, operands, only="", pick=min):
 def test_gradients(name, pick):
     conv = PLAIN[name]
     made = gradients(conv, conv, conv.operands(), pick=pick)
-    assert made["data_gradient"].ours and made["weight_gradient"].ours, [(it.reason, it.refusals) for it in made.values()]
+    assert made["data_gradient"].ours and made["weight_gradient"].ours, [
+        (it.reason, it.refusals) for it in made.values()
+    ]

@@ -1,0 +1,111 @@
+"""Sums down the columns of a result, as in training."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from convolutions import Conv, channels_last
+from support import DEVICE, assert_within_contract, decisions, f32, forced, launches, meta
+from support import quarters as q
+from track import sabotage
+
+from inductor_ext import config, testing
+
+SUMS = "column sums"
+
+
+def bias_gradient(grad, weight, x):
+    inner = torch.ops.aten.gelu_backward(grad @ weight, x)
+    return inner, inner.sum(0)
+
+
+def statistics(y):
+    return y, *torch.var_mean(y.to(torch.promote_types(y.dtype, f32)), (0, 2, 3), correction=0)
+
+
+def check(fn, *args, only=""):
+    """Eager on the CPU sums in float64, so the error in a float32 sum is held against stock's too."""
+    with forced(only) as made:
+        got = torch.compile(fn, dynamic=False)(*args)
+        torch._dynamo.reset()
+        with config.patch(mode="off"):
+            stocks = torch.compile(fn, dynamic=False)(*args)
+    assert SUMS in made[0].winner, made[0]
+    exact = fn(*(arg.double() for arg in args))
+    for ours, stock, eager, true in zip(got, stocks, fn(*args), exact, strict=True):
+        ours, stock, eager = ((side.double() - true).norm().item() for side in (ours, stock, eager))
+        assert ours <= 2 * max(stock, eager)
+
+
+@pytest.mark.parametrize("rows", [2048, 2001])
+def test_a_bias_gradient(rows):
+    check(bias_gradient, q(rows, 32), q(32, 72), q(rows, 72))
+
+
+CONVOLUTIONS = {
+    "gather": Conv((8, 16, 16, 16), (24, 16, 3, 3), padding=1),
+    "gather, ragged": Conv((7, 16, 17, 17), (80, 16, 3, 3), padding=1),
+    "gather, groups": Conv((8, 16, 16, 16), (24, 8, 3, 3), padding=1),
+    "resident": Conv((7, 16, 17, 17), (24, 4, 3, 3), padding=1),
+    "sliding": Conv((7, 40, 17, 17), (40, 1, 3, 3), padding=1),
+    "direct": Conv((7, 40, 17, 17), (40, 1, 3, 3), padding=1),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_batch_norms_statistics(name):
+    conv = CONVOLUTIONS[name]
+    check(lambda x, w: statistics(conv(x, w)), *conv.operands(), only=name.split(",")[0])
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_the_sums_of_a_batch_norms_gradient_after_a_strided_convolution(groups):
+    def fn(grad, weight, x, mean):
+        back = F.conv_transpose2d(grad, weight, None, 2, 1, 1, groups)
+        kept = back.to(mean.dtype).where(x > 0, 0)
+        return back, kept.sum((0, 2, 3)), (kept * (x - mean)).sum((0, 2, 3))
+
+    tensors = q(8, 32, 8, 9), q(32, 32 // groups, 3, 3), q(8, 32, 16, 18)
+    check(fn, *map(channels_last, tensors), q(32, 1, 1, dtype=f32))
+
+
+@pytest.mark.parametrize("only", ["gather", "sliding"])
+def test_a_variance_is_accurate_beside_a_large_mean(only):
+    conv = CONVOLUTIONS[only]
+    args = *conv.operands(), torch.full((conv.weight[0], 1, 1), 4096.0, device=DEVICE)
+
+    def variance(x, w, shift):
+        return statistics(conv(x, w) + shift)[1]
+
+    with forced(only) as made:
+        got = torch.compile(variance)(*args)
+    assert SUMS in made[0].winner
+    torch.testing.assert_close(got, variance(*(arg.double() for arg in args)).float(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda y: y.view(16, -1, 64).sum(1),
+        lambda y: y.view(16, -1, 64).sum(1).relu().sum(0),
+        lambda y: y.amax(0),
+        lambda y: y.sum(),
+        lambda y: y[1:].sum(0),
+        lambda y: torch.cat([y, y[:1] + 1]).sum(0),
+        lambda y: y.view(64, -1).t().sum(0),
+    ],
+)
+def test_other_reductions_stay_outside(fn):
+    with config.patch(mode="force"), decisions() as made:
+        code = testing.generated_code(lambda a, b: fn(a @ b), meta(65536, 32), meta(32, 64))
+    assert SUMS not in made[0].winner
+    assert "reduction" in launches(code)
+
+
+@pytest.mark.parametrize("fn", [lambda y: y.sum(0), lambda y: y.var(0)], ids=["sum", "variance"])
+def test_a_kernel_that_misses_a_row_is_dropped(track, monkeypatch, tmp_path, fn):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    sabotage(monkeypatch, ".* with", "tmp0, (rows < 2001)", "tmp0, (rows < 2000)")
+    args = q(2001, 48), q(48, 48)
+    with pytest.warns(UserWarning, match=f"dropped .* with {SUMS}"), config.patch(mode="force"):
+        got = torch.compile(lambda a, b: fn(a @ b))(*args)
+    assert_within_contract(lambda a, b: fn(a @ b), args, got)
