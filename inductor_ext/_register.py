@@ -14,7 +14,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.output_code import CompiledFxGraph
-from torch._inductor.pattern_matcher import register_lowering_pattern
+from torch._inductor.pattern_matcher import register_graph_pattern, register_lowering_pattern
 from torch._inductor.scheduler import Scheduler
 
 from . import _cache, lowering, select
@@ -30,6 +30,8 @@ def register() -> None:
     decomposition.fast_random_decomps.cache_clear()
     for pattern, applies, lower in lowering.REWRITES:
         register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
+    for pattern, applies, change in lowering.GRAPH_REWRITES:
+        register_graph_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(change)
     _select_after_stock_fusion()
     _admit_overlapping_kernels()
     _correct_the_peak_estimate()

@@ -7,7 +7,19 @@ from inductor_ext.select import Rewrite
 
 from . import activation, conv, conv_backward, eight_bit, group_norm, grouped, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
-from .rewrites import columns, gate, heads, hidden, norm, residual, rotary, siblings, tables, weights
+from .rewrites import (
+    columns,
+    gate,
+    gradient_layout,
+    heads,
+    hidden,
+    norm,
+    residual,
+    rotary,
+    siblings,
+    tables,
+    weights,
+)
 
 #: Each is called with the lowering that it replaces, then the op's arguments.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
@@ -15,6 +27,7 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **conv.LOWERINGS,
     **conv_backward.LOWERINGS,
     **eight_bit.LOWERINGS,
+    **gradient_layout.LOWERINGS,
     **group_norm.LOWERINGS,
     **grouped.LOWERINGS,
     **linspace.LOWERINGS,
@@ -34,6 +47,9 @@ KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
 
 #: (pattern, test of a match, lowering of a match)
 REWRITES = [*decomposed_activation.REWRITES]
+
+#: (pattern, test of a match, change to the graph)
+GRAPH_REWRITES = [*gradient_layout.GRAPH_REWRITES]
 
 #: Each works on what those before it have left.
 MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden, columns)

@@ -1,4 +1,4 @@
-"""GELU and SiLU with 16-bit results, found again in their decompositions.
+"""GELU, its gradient and SiLU with 16-bit results, found again in their decompositions.
 
 before:  (x * 0.5 * (erf(x * 0.707) + 1)).to(bfloat16)
 after:   cheap_gelu(x).to(bfloat16)
@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import make_pointwise
+from torch._inductor.lowering import lowerings, make_pointwise
 from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match, PatternExpr
 
 from inductor_ext import _target
 from inductor_ext.templates.parts import activations, maths
 
 aten = torch.ops.aten
+_CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def _call(op: Any) -> Callable[..., PatternExpr]:
@@ -29,8 +30,12 @@ _erf, _tanh, _exp, _neg = map(
 _x = KeywordArg("x")
 _cubic = _add(_x, _mul(_mul(_mul(_x, _x), _x), 0.044715))
 
+_twice_cdf = _add(_erf(_mul(_x, 0.7071067811865476)), 1)
+_density = _mul(_exp(_mul(_mul(_x, _x), -0.5)), 0.3989422804014327)
+
 _FORMS = {
-    activations.gelu: _mul(_mul(_x, 0.5), _add(_erf(_mul(_x, 0.7071067811865476)), 1)),
+    activations.gelu: _mul(_mul(_x, 0.5), _twice_cdf),
+    activations.gelu_slope: _mul(KeywordArg("grad"), _add(_mul(_twice_cdf, 0.5), _mul(_x, _density))),
     activations.gelu_tanh: _mul(_mul(_x, 0.5), _add(_tanh(_mul(_cubic, 0.7978845608028654)), 1)),
     activations.silu: _div(_x, _add(_exp(_neg(_x)), 1)),
 }
@@ -48,12 +53,14 @@ def _applies(match: Match) -> bool:
 
 
 def _rewrite(cheap: Callable[[Any], Any], form: PatternExpr) -> tuple[PatternExpr, Any, Any]:
-    def lower(match: Match, x: ir.TensorBox, dtype: torch.dtype) -> ir.TensorBox:
-        return make_pointwise(cheap, override_return_dtype=dtype)(x)
+    def lower(match: Match, x: ir.TensorBox, dtype: torch.dtype, grad: Any = None) -> ir.TensorBox:
+        if grad is None:
+            return make_pointwise(cheap, override_return_dtype=dtype)(x)
+        return lowerings[_CONVERT](lowerings[aten.mul](grad, make_pointwise(cheap)(x)), dtype)
 
     lower.__name__ = cheap.__name__
     return (
-        CallFunction(torch.ops.prims.convert_element_type.default, form, KeywordArg("dtype")),
+        CallFunction(_CONVERT, form, KeywordArg("dtype")),
         _applies,
         lower,
     )

@@ -50,4 +50,4 @@ def config(problem: Product, epilogue: Epilogue, tile: Tile, template: str, taps
         options={"unrolled": taps <= _UNROLLED},
         problem=problem,
     )
-    return with_more_tiles(found, epilogue, int(across)) if epilogue.sums else found
+    return with_more_tiles(found, epilogue, int(across), after_mma=False) if epilogue.sums else found

@@ -13,7 +13,7 @@ from torch.utils._sympy.functions import Min
 
 from inductor_ext._sizes import hint
 
-from ..column_sums import fewest_slots
+from ..column_sums import ACROSS_WARPS, fewest_slots, rows_kept
 from ..device import register_limit
 from ..epilogue import Epilogue
 from ..matmul import cost, pingpong
@@ -78,6 +78,8 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         down = Min(down, max(1, resident * device.sms // across))
         down = Min(down, fewest_slots(epilogue.sums)) if epilogue.sums else down
         form = {"WIDE": max(2, min(product.vector, tile.k // 4))} if gluon else {"STAGES": stages}
+        if epilogue.sums:
+            form["KEPT"] = rows_kept(epilogue, tile.m, tile.n, _WARPS, after_mma=not gluon)
         found.append(
             Config(
                 name=f"{NAME} {tile} " + (f"in registers {resident}" if gluon else f"{stages} stages"),
@@ -87,6 +89,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 stages=1,
                 programs=across * down,
                 cycles=_correction(product, stages, resident)
+                * (ACROSS_WARPS if form.get("KEPT") == 1 else 1)
                 * cost.estimate(
                     product,
                     epilogue,

@@ -83,7 +83,10 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
         raise Refusal("no tile holds a whole row")
     if split or problem.offsets or not epilogue.sums:
         return found
-    return [with_more_tiles(c, epilogue, problem.tiles_across(c.constants["BLOCK_N"])) for c in found]
+    return [
+        with_more_tiles(c, epilogue, problem.tiles_across(c.constants["BLOCK_N"]), after_mma=True)
+        for c in found
+    ]
 
 
 def holds_rows(problem: Product, width: int) -> bool:

@@ -41,9 +41,19 @@ def tanh(x: Any) -> Any:
     return ops.where(ops.lt(ops.abs(x), _constant(2**-7)), x, far)
 
 
-def gelu(x: Any) -> Any:
+def _normal_cdf(x: Any) -> Any:
     tail = approximate("ex2", polynomial(ops.abs(x), _LOG2_TAIL))
-    return x * ops.where(ops.gt(x, _constant(0)), _constant(1) - tail, tail)
+    return ops.where(ops.gt(x, _constant(0)), _constant(1) - tail, tail)
+
+
+def gelu(x: Any) -> Any:
+    return x * _normal_cdf(x)
+
+
+def gelu_slope(x: Any) -> Any:
+    """Its two terms cancel near -0.75, so there it is only within 1e-5 absolutely."""
+    density = approximate("ex2", polynomial(x * x, (-math.log2(2 * math.pi) / 2, -_LOG2_E / 2)))
+    return ops.fma(x, density, _normal_cdf(x))
 
 
 def gelu_tanh(x: Any) -> Any:

@@ -1,6 +1,5 @@
 """Transposed convolutions, and the gradients of both kinds."""
 
-
 import pytest
 import torch
 from convolutions import Conv, channels_last, picking
