@@ -23,6 +23,10 @@ def _less_row_sums(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return y - y.sum(-1, keepdim=True, dtype=torch.float32)
 
 
+def _column_sums(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return y.movedim(1, -1).sum(list(range(y.dim() - 1)), dtype=torch.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Check:
     label: str
@@ -32,16 +36,25 @@ class Check:
     dtype: torch.dtype = torch.float16
     then: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _relu
     """What follows the product."""
+    stride: int = 1
+    gradient: int | None = None
+    """Of a convolution, for its input (0) or its weight (1). The incoming one is made of the input."""
 
     @property
     def op(self) -> str:
-        return "matmul" if len(self.x) == 2 else "convolution"
+        return "matmul" if len(self.x) == 2 else "convolution" if self.gradient is None else "gradient"
 
     def _compute(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if self.op == "matmul":
             return self.then(F.linear(x, weight), weight)
-        y = F.conv2d(x, weight, padding=self.weight[2] // 2, groups=self.x[1] // self.weight[1])
-        return self.then(y, weight)
+        steps, groups = [[self.stride] * 2, [self.weight[2] // 2] * 2, [1, 1]], self.x[1] // self.weight[1]
+        if self.gradient is None:
+            return self.then(F.conv2d(x, weight, None, *steps, groups), weight)
+        grad, wanted = x[:, :, :: self.stride, :: self.stride].relu(), [self.gradient == i for i in range(3)]
+        both = torch.ops.aten.convolution_backward(
+            grad, x, weight, None, *steps, False, [0, 0], groups, wanted
+        )
+        return self.then(both[self.gradient], weight)
 
     def run(self, device: str) -> tuple[bool, str]:
         """Whether it passed, and a verdict to print. A strategy that the device lacks passes."""
@@ -78,6 +91,7 @@ CHECKS = (
     Check("pingpong looped"),
     Check("pingpong together"),
     Check("pingpong norm", weight=(512, 200), then=_less_row_sums),
+    Check("pingpong column sums", (2100, 72), (136, 72), then=_column_sums),
     Check("gather", (3, 20, 9, 7), (24, 20, 1, 1)),
     Check("gather split", (1, 64, 5, 5), (24, 64, 3, 3)),
     Check("resident stages", (2, 3, 18, 20), (24, 3, 3, 3)),
@@ -86,4 +100,11 @@ CHECKS = (
     Check("boxes", _IMAGE, _FILTERS),
     Check("sliding", _IMAGE, (64, 1, 3, 3)),
     Check("direct", _IMAGE, (64, 1, 3, 3)),
+    Check("gather column sums", (7, 8, 17, 17), (24, 8, 1, 1), then=_column_sums),
+    Check("sliding column sums", (7, 8, 17, 17), (8, 1, 1, 1), then=_column_sums),
+    Check("boxes", _IMAGE, (64, 64, 3, 3), gradient=0),
+    Check("phases", (2, 24, 9, 7), (24, 24, 3, 3), stride=2, gradient=0),
+    Check("phases", (2, 24, 9, 7), (24, 1, 3, 3), stride=2, gradient=0),
+    Check("windows split", (9, 8, 27, 27), (8, 8, 3, 3), gradient=1),
+    Check("sliding", _IMAGE, (64, 1, 3, 3), gradient=1),
 )

@@ -49,6 +49,16 @@ class Conv:
             x, weight, bias, self.stride, self.padding, self.dilation, self.x[1] // self.weight[1]
         )
 
+    def gradient(self, which, grad, x, weight):
+        """The library's, for the input (0) or the weight (1)."""
+        steps = [
+            step if isinstance(step, tuple) else (step,) * (len(self.x) - 2)
+            for step in (self.stride, self.padding, self.dilation, 0)
+        ]
+        groups, wanted = self.x[1] // self.weight[1], [which == 0, which == 1, False]
+        op = torch.ops.aten.convolution_backward.default
+        return op(grad, x, weight, None, *steps[:3], False, steps[3], groups, wanted)[which]
+
     def operands(self, make=q):
         tensors = (make(*shape, dtype=self.dtype) for shape in (self.x, self.weight))
         return tuple(map(channels_last, tensors) if self.last else tensors)

@@ -10,6 +10,7 @@ import ops
 import pytest
 import speedup
 import torch
+import train_digits
 from support import INF, NAN, python
 
 EXAMPLES = Path(speedup.__file__).parent
@@ -115,3 +116,14 @@ def test_a_language_model_is_judged_only_where_eager_is_sure():
     assert judged(2, 1) == (2, 0, True)
     assert judged(0, -10) == (2, 1, False)
     assert judged(0, -6) == (2, 0, False)  # by its perplexity
+
+
+def test_a_loss_is_held_against_the_spread_between_seeds():
+    stock = torch.tensor([[2.0, 1.0], [3.0, 1.25]])
+    assert train_digits.straying(stock + torch.tensor([[0.0, -0.5], [0.5, 0.0]]), stock).tolist() == [0.5, 2]
+
+
+@pytest.mark.parametrize("name", train_digits.MODELS)
+def test_a_model_for_digits_gives_a_loss_for_each(name):
+    loss = train_digits.MODELS[name]()(torch.rand(3, 1, 8, 8), torch.tensor([0, 4, 9]))
+    assert loss.shape == (3,) and (loss > 0).all()

@@ -12,7 +12,12 @@ def test_it_prints_the_versions_and_checks_every_strategy():
     text = python("-m", "inductor_ext", TRITON_INTERPRET="")
     assert re.search(r"^torch +2\.", text, re.M)
     assert "The self-check passed" in text
-    for op, strategies in (("matmul", matmul.STRATEGIES), ("convolution", conv.STRATEGIES)):
+    gradients = *conv.WEIGHT_GRADIENT, conv.phases
+    for op, strategies in (
+        ("matmul", matmul.STRATEGIES),
+        ("convolution", conv.STRATEGIES),
+        ("gradient", gradients),
+    ):
         for strategy in strategies:
             assert re.search(
                 rf"^{op} +{strategy.NAME}\b.* (ok|not supported: .*(sm_|Gluon).*)$", text, re.M

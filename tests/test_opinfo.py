@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from inductor_ext import config
 
 MATMULS = ["mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "nn.functional.linear"]
-CONVOLUTIONS = [f"nn.functional.conv{rank}d" for rank in (1, 2, 3)]
+CONVOLUTIONS = [f"nn.functional.{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 POINTWISE = ["digamma", "polygamma.polygamma_n_0", "linspace", "linspace.tensor_overload", "sigmoid", "tanh"]
 POINTWISE += [f"nn.functional.{name}" for name in ("hardshrink", "gelu", "silu", "group_norm")]
 OPS = MATMULS + CONVOLUTIONS + POINTWISE
@@ -73,6 +73,32 @@ def test_samples(name, dtype):
             assert_as_good_as_eager(got, op(*args, **kwargs), op(*wide_args, **wide_kwargs))
     assert not [decision for decision in made if decision.reason == "no candidate is left"]
     assert name in POINTWISE or any(decision.ours for decision in made)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_gradients_of_samples(name):
+    op, samples = function(name), subset(infos()[name].sample_inputs(DEVICE, f16, requires_grad=True))
+    calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples][
+        : IN_A_GRAPH if DEVICE == "cuda" else 3
+    ]
+
+    def forward(calls):
+        return [op(*args, **kwargs) for args, kwargs in calls]
+
+    def gradients(fn, calls):
+        results = fn(calls)
+        mixes = [
+            torch.arange(y.numel(), device=DEVICE).view(y.shape).remainder(5).to(y.dtype) for y in results
+        ]
+        return torch.autograd.grad(results, [leaf for args, _ in calls for leaf in args[:2]], mixes)
+
+    with forced() as made:
+        got = gradients(torch.compile(forward, fullgraph=True, dynamic=False), calls)
+    for sides in zip(
+        got, gradients(forward, calls), gradients(forward, list(map(widened, calls))), strict=True
+    ):
+        assert_as_good_as_eager(*sides)
+    assert any(decision.ours and "gradient" in decision.op for decision in made)
 
 
 def test_scaled_mm_samples():

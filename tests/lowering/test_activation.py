@@ -24,6 +24,15 @@ def test_all_65536_inputs(name, dtype):
     assert x[finite & ~close].tolist() == []
 
 
+@pytest.mark.parametrize("dtype", [f16, bf16])
+def test_the_gradient_of_gelu_for_all_65536_inputs(dtype):
+    fn, x = torch.ops.aten.gelu_backward, every_value(dtype)
+    assert "libdevice.erf" not in testing.generated_code(fn, x, x)
+    got, exact = compiled(fn, torch.ones_like(x), x), fn(torch.ones_like(x.double()), x.double())
+    assert torch.equal(got.isnan(), ~x.isfinite())
+    assert x[x.isfinite() & (ulps(got, exact, dtype) > 1) & ((got - exact).abs() > 1e-5)].tolist() == []
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_only_16_bit_results_get_the_cheap_form(name):
     assert "ex2.approx" in testing.generated_code(ACTIVATIONS[name], meta(64))

@@ -187,22 +187,6 @@ def test_an_input_past_2_to_the_31(strategy, weight):
     assert made[0].ours and torch.equal(got[-2:], fn(x[-2:], w))
 
 
-def test_transposed_convolutions_and_gradients_are_left_to_stock():
-    def fn(x, w1, w2, w3):
-        y = F.conv_transpose2d(F.conv_transpose2d(x, w1, stride=2).relu(), w2, stride=2)
-        return F.conv2d(y, w3)
-
-    def operands():
-        shapes = (24, 16, 4, 4), (16, 8, 3, 3), (8, 8, 1, 1)
-        tensors = channels_last(q(2, 24, 6, 7, dtype=f32)), *(q(*shape, dtype=f32) for shape in shapes)
-        return tuple(tensor.requires_grad_() for tensor in tensors)
-
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        made = matches_eager(fn, operands, backward=True, strides=False)
-    assert [decision.reason for decision in made[:2]] == ["no template takes a transposed convolution"] * 2
-    assert made[2].ours
-
-
 @pytest.mark.parametrize(
     ("x", "reason"),
     [((0, 4, 5, 5), "empty"), ((2, 4, 5, 5), "no template takes torch.float64")],

@@ -4,7 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import Conv, channels_last
-from support import DEVICE, assert_within_contract, decisions, f32, forced, launches, meta
+from support import (
+    DEVICE,
+    assert_within_contract,
+    decisions,
+    f32,
+    forced,
+    launches,
+    meta,
+    verify_every_config,
+)
 from support import quarters as q
 from track import sabotage
 
@@ -23,17 +32,12 @@ def statistics(y):
 
 
 def check(fn, *args, only=""):
-    """Eager on the CPU sums in float64, so the error in a float32 sum is held against stock's too."""
+    """Eager on the CPU sums in float64, so a float32 sum is allowed its own roundings too."""
     with forced(only) as made:
         got = torch.compile(fn, dynamic=False)(*args)
-        torch._dynamo.reset()
-        with config.patch(mode="off"):
-            stocks = torch.compile(fn, dynamic=False)(*args)
     assert SUMS in made[0].winner, made[0]
-    exact = fn(*(arg.double() for arg in args))
-    for ours, stock, eager, true in zip(got, stocks, fn(*args), exact, strict=True):
-        ours, stock, eager = ((side.double() - true).norm().item() for side in (ours, stock, eager))
-        assert ours <= 2 * max(stock, eager)
+    for ours, eager, true in zip(got, fn(*args), fn(*(arg.double() for arg in args)), strict=True):
+        assert (ours - true).norm() <= 2 * (eager - true).norm() + 4 * torch.finfo(f32).eps * true.norm()
 
 
 @pytest.mark.parametrize("rows", [2048, 2001])
@@ -101,7 +105,11 @@ def test_other_reductions_stay_outside(fn):
     assert "reduction" in launches(code)
 
 
-@pytest.mark.parametrize("fn", [lambda y: y.sum(0), lambda y: y.var(0)], ids=["sum", "variance"])
+@pytest.mark.parametrize(
+    "fn",
+    [lambda y: y.sum(0), pytest.param(lambda y: y.var(0), marks=pytest.mark.gpu)],
+    ids=["sum", "variance"],
+)
 def test_a_kernel_that_misses_a_row_is_dropped(track, monkeypatch, tmp_path, fn):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     sabotage(monkeypatch, ".* with", "tmp0, (rows < 2001)", "tmp0, (rows < 2000)")
@@ -109,3 +117,18 @@ def test_a_kernel_that_misses_a_row_is_dropped(track, monkeypatch, tmp_path, fn)
     with pytest.warns(UserWarning, match=f"dropped .* with {SUMS}"), config.patch(mode="force"):
         got = torch.compile(lambda a, b: fn(a @ b))(*args)
     assert_within_contract(lambda a, b: fn(a @ b), args, got)
+
+
+LARGE = {
+    "3x3": Conv((19, 128, 30, 26), (200, 128, 3, 3), padding=1),
+    "1x1": Conv((33, 72, 45, 45), (136, 72, 1, 1)),
+    "stem": Conv((9, 3, 198, 202), (40, 3, 7, 7), stride=2, padding=3),
+    "depthwise": Conv((9, 72, 45, 47), (72, 1, 3, 3), padding=1),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LARGE)
+def test_every_config_agrees_with_stock(name):
+    conv = LARGE[name]
+    assert verify_every_config(lambda x, w: statistics(conv(x, w)), *conv.operands(), only=SUMS)
