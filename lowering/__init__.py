@@ -8,6 +8,7 @@ from inductor_ext.select import Rewrite
 from . import activation, conv, conv_backward, eight_bit, group_norm, grouped, linspace, mm, shrink, special
 from .rewrites import activation as decomposed_activation
 from .rewrites import (
+    bias,
     columns,
     gate,
     gradient_layout,
@@ -52,4 +53,4 @@ REWRITES = [*decomposed_activation.REWRITES]
 GRAPH_REWRITES = [*gradient_layout.GRAPH_REWRITES]
 
 #: Each works on what those before it have left.
-MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden, columns)
+MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden, columns, bias)

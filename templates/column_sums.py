@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import sympy
 
+from .matrix import BATCH, COLS, ROWS, Matrix
 from .strategy import Config
 
 if TYPE_CHECKING:
@@ -30,6 +31,10 @@ class ColumnSum:
     indices: tuple[sympy.Expr, ...]
     """Into each, by slot and column."""
     slots: int
+
+    def by_row(self, result: Matrix) -> sympy.Expr:
+        """The index of a sum whose columns are the rows of this result."""
+        return self.indices[0].subs(COLS, ROWS if result.size[0] == 1 else BATCH * result.size[1] + ROWS)
 
 
 def fewest_slots(sums: Sequence[ColumnSum]) -> int:

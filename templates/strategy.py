@@ -9,6 +9,7 @@ import sympy
 from .device import Device
 
 if TYPE_CHECKING:
+    from .column_sums import ColumnSum
     from .epilogue import Epilogue
     from .matrix import Matrix
     from .prologue import Prologue
@@ -57,6 +58,10 @@ class Problem(Protocol):
     @property
     def offsets(self) -> "Tensor | None":
         """The row at which each group ends, if groups of rows have their own weights."""
+
+    @property
+    def operand_sum(self) -> "ColumnSum | None":
+        """Of the first operand over K, if the kernel makes it too. Its columns are the result's rows."""
 
     @property
     def computable(self) -> "Matrix | None":

@@ -206,4 +206,6 @@ class TileKernel(TritonTemplateKernel):
 
     def store_in_slot(self, name: str, index: sympy.Expr, value: str) -> str:
         address, masks = self._address(self.args.output(name), index, whole_tile=False)
-        return f"tl.store({', '.join([address + ' + 0 * cols' * (not index.has(COLS)), value, *masks])})"
+        if not self._shape(simplify(index, self._size)):  # there is just one sum
+            address += " + 0 * cols" if self.epilogue.sums else " + 0 * rows"
+        return f"tl.store({', '.join([address, value, *masks])})"

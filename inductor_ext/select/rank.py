@@ -76,10 +76,10 @@ def rank(site: Site) -> tuple[list[Choice], dict[str, str]]:
             offered = [c for c in offered if _suits(c, site)]
             if not offered:
                 raise Refusal("its tiles straddle the columns at which the result is split")
-            if sums := site.epilogue.sums:
+            if sums := [*site.epilogue.sums, *filter(None, [site.problem.operand_sum])]:
                 offered = [c for c in offered if 0 < c.slots <= fewest_slots(sums)]
                 if not offered:
-                    raise Refusal("it cannot sum down the columns into so few slots")
+                    raise Refusal("it cannot make the sums, or not in so few slots")
             choices += [choice for c in offered for choice in _choices(site, strategy.NAME, c)]
         except Refusal as refusal:
             refusals[strategy.NAME] = str(refusal)

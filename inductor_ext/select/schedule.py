@@ -43,6 +43,11 @@ class Schedule:
         ]
         return sorted(readers, key=self.position.__getitem__)
 
+    def free_readers_of_operand(self, name: str) -> list[BaseSchedulerNode]:
+        """It may be an input of the graph, whose readers the scheduler does not list."""
+        free = filter(self.is_free, self.position)
+        return [kernel for kernel in free if any(dep.name == name for dep in kernel.read_writes.reads)]
+
     def pointwise_readers(self, name: str) -> list[BaseSchedulerNode]:
         return [kernel for kernel in self.free_readers(name) if not kernel.is_reduction()]
 

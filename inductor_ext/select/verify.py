@@ -41,6 +41,9 @@ class Check:
     @staticmethod
     def of(site: Site, ours: Contender, stock: Contender) -> "Check":
         stored = (V.graph.get_buffer(real_name(store.buffer)) for store in site.epilogue.stores)
+        batches, rows, cols = site.problem.output.size
+        sums = [(column_sum, cols) for column_sum in site.epilogue.sums]
+        sums += [(site.problem.operand_sum, batches * rows)] if site.problem.operand_sum else []
         return Check(
             ours,
             stock,
@@ -50,7 +53,7 @@ class Check:
             positive=tuple(sorted(site.positive)),
             written=tuple(name for kernel in site.kernels for name in kernel.get_buffer_names()),
             results=tuple(map(trial.view, stored)),
-            sums=tuple(_slots(column_sum, site) for column_sum in site.epilogue.sums),
+            sums=tuple(_slots(*column_sum) for column_sum in sums),
         )
 
     def passes(self, built: Mapping[str, Any]) -> bool:
@@ -67,8 +70,8 @@ class Check:
         return all(_equal_in_total(*both, self.dtype) for both in sides)
 
 
-def _slots(column_sum: ColumnSum, site: Site) -> tuple[View, ...]:
-    size = sympy.Integer(column_sum.slots), site.problem.output.size[2]
+def _slots(column_sum: ColumnSum, columns: sympy.Expr) -> tuple[View, ...]:
+    size = sympy.Integer(column_sum.slots), columns
     return tuple(
         View(name, size, (index.coeff(SLOT), index.coeff(COLS)), index.subs({SLOT: 0, COLS: 0}))
         for name, index in zip(column_sum.buffers, column_sum.indices, strict=True)

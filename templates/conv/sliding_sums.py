@@ -70,6 +70,7 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
             programs=across * tile.splits,
             cycles=cycles(band),
             workspace=tile.split_workspace(problem),
+            slots=tile.splits * bool(problem.operand_sum),
         )
         for band in sliding.best_bands(rows, cycles)
     ]

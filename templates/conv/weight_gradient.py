@@ -11,6 +11,7 @@ from ..epilogue import Epilogue
 from ..matmul import cost
 from ..matmul.product import Product
 from ..matrix import Matrix
+from ..parts.maths import HALVES
 from ..strategy import Refusal
 from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
 from .problem import Problem
@@ -59,6 +60,10 @@ class WeightGradient(Product):
     def aligned(self) -> bool:
         conv, vector = self.conv, TMA_ALIGNMENT // self.dtype.itemsize
         return conv.channels_last and all(is_multiple(count, vector) for count in (conv.channels, conv.n))
+
+    @property
+    def summable(self) -> Matrix | None:
+        return self.conv.output if self.conv.output.size[0] == 1 and self.dtype in HALVES else None
 
     def without_tf32(self) -> "WeightGradient":
         return dataclasses.replace(self, tf32=False, conv=self.conv.without_tf32())

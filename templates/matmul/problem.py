@@ -7,6 +7,7 @@ import torch
 
 from ..epilogue import Epilogue
 from ..matrix import Matrix
+from ..parts.maths import HALVES
 from ..strategy import Refusal
 from ..tensor import Tensor
 from . import cost
@@ -54,6 +55,11 @@ class Problem(Product):
     @property
     def aligned(self) -> bool:
         return not (self.a.why_not_tma() or self.b.why_not_tma() or (self.second and not self.second.aligned))
+
+    @property
+    def summable(self) -> Matrix | None:
+        plain = self.a.size[0] == 1 and self.dtype in HALVES and not self.offsets
+        return self.a.transposed if plain and self.a.column_major else None
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         aligned = self.aligned and not self.output.why_not_tma()

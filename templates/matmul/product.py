@@ -11,6 +11,7 @@ import torch
 
 from inductor_ext._sizes import hint
 
+from ..column_sums import ColumnSum
 from ..device import Device
 from ..epilogue import Epilogue
 from ..matrix import Matrix
@@ -43,6 +44,7 @@ class Product(abc.ABC):
     second: "Self | None" = None
     prologue: "Prologue | None" = None
     offsets: Tensor | None = None
+    operand_sum: ColumnSum | None = None
 
     @property
     @abc.abstractmethod
@@ -107,6 +109,11 @@ class Product(abc.ABC):
 
     @property
     def computable(self) -> Matrix | None:
+        return None
+
+    @property
+    def summable(self) -> Matrix | None:
+        """The first operand with a row for each step of K, if it is stored so, as in a weight's gradient."""
         return None
 
     def tiles_across(self, width: int) -> int:

@@ -13,6 +13,7 @@ from .product import Product
 NAME = "tensor_core"
 
 _UNALIGNED_BYTES = 16  # per SM and cycle
+_ONES = 16  # columns that the template multiplies the first operand by, to sum it
 _EIGHT_WARPS = 1.08  # times the estimate: few such programs share an SM, so little hides their waits
 
 #: (tile for 16-bit operands, warps, stages at most, share of the peak rate)
@@ -56,6 +57,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
         by_registers = REGISTERS // (area + 64 * 32 * warps)
         resident = min(by_registers, device.programs_per_sm((stages + spare) * whole.stage_bytes(problem)))
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
+        rate /= 1 + _ONES / whole.n * bool(problem.operand_sum)
         for tile in whole.shared_out(problem, crews=True) if split else [whole]:
             found.append(
                 Config(
@@ -76,6 +78,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
                         load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
                     ),
                     workspace=tile.split_workspace(problem),
+                    slots=tile.splits * bool(problem.operand_sum),
                     masks={"rows": "row_exists"} if problem.offsets else {},
                 )
             )
