@@ -33,7 +33,7 @@ def register() -> None:
     for pattern, applies, change in lowering.GRAPH_REWRITES:
         register_graph_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(change)
     _select_after_stock_fusion()
-    _admit_overlapping_kernels()
+    _amend_stocks_kernels()
     _correct_the_peak_estimate()
     _cache_the_decisions()
     _stamp_cache_keys()
@@ -84,12 +84,12 @@ def _select_after_stock_fusion() -> None:
     Scheduler.finalize_multi_template_buffers = finalize
 
 
-def _admit_overlapping_kernels() -> None:
+def _amend_stocks_kernels() -> None:
     stock = TritonScheduling.define_kernel
 
     @functools.wraps(stock)
     def define(scheduling: TritonScheduling, src_code: str, *args: Any, **kwargs: Any) -> str:
-        return stock(scheduling, select.admitting_next(src_code), *args, **kwargs)
+        return stock(scheduling, select.chained(lowering.special.over_more_warps(src_code)), *args, **kwargs)
 
     TritonScheduling.define_kernel = define
 

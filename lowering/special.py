@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import make_pointwise, to_dtype
+from torch._inductor.virtualized import V
 
 from inductor_ext import _target, select
 from inductor_ext.templates.parts import maths
@@ -44,6 +45,22 @@ def _digamma(stock: Callable[..., Any], x: ir.TensorBox) -> Any:
 def _polygamma(stock: Callable[..., Any], order: Any, x: ir.TensorBox) -> Any:
     result = _of_order("polygamma", order, x)
     return stock(order, x) if result is None else result
+
+
+def over_more_warps(source: str) -> str:
+    """The source of the kernel that stock is generating, with several warps to a row if it has our code.
+
+    Stock gives a row of up to 1,024 values to one warp, unrolled. Code as long as ours then spills, and
+    outgrows the instruction cache.
+    """
+    kernel = V.graph.scheduler.current_node
+    if not kernel or "@triton_heuristics.persistent_reduction(" not in source or "RSPLIT_SIZE" in source:
+        return source
+    loops = [node.node for node in kernel.get_nodes() if isinstance(node.node, ir.ComputedBuffer)]
+    ours = any(origin.target in LOWERINGS for loop in loops for origin in loop.origins)
+    if ours and _target.serves(kernel.get_device()):
+        return source.replace("reduction_hint=ReductionHint.INNER", "reduction_hint=ReductionHint.DEFAULT")
+    return source
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {

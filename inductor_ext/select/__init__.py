@@ -4,7 +4,7 @@ A lowering lets stock lower its op, and `enter`s the result. When stock has fuse
 `settle` replaces the kernels that one of ours beats.
 """
 
-from .admission import admitting_next
+from .admission import chained
 from .ledger import Entry, enter, leave_to_stock
 from .memory import correct_estimate
 from .merging import Merger, Rewrite, require_in_step
@@ -19,8 +19,8 @@ __all__ = [
     "Rewrite",
     "Schedule",
     "Site",
-    "admitting_next",
     "attach",
+    "chained",
     "correct_estimate",
     "enter",
     "leave_to_stock",

@@ -1,22 +1,25 @@
-"""Lets a kernel of ours that overlaps start under stock's kernel before it.
+"""Brings stock's kernels into the chain of dependent launches round a kernel of ours that overlaps.
 
-Stock's kernel gains one instruction. It is still launched in the usual way, so it starts when all before it
-have ended, and ours waits for its end before touching anything but weights.
+One that runs just before ours lets ours start under it. One that runs after ours, or after another such, is
+also launched early itself, and waits for those before it ahead of its first load. A graph's first kernel is
+never of that kind, so nothing starts until all before the graph has ended.
 """
 
-import itertools
 import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch._inductor import config as inductor_config
+from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 
 from .rank import Choice
 
 _SIGNATURE = re.compile(rf"^def {Placeholder.KERNEL_NAME!s}\(.*\):\n", re.MULTILINE)
+_ADMIT = "    tl.extra.cuda.gdc_launch_dependents()\n"
+_WAIT = "    tl.extra.cuda.gdc_wait()\n"
 
 _overlapping: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
@@ -27,11 +30,25 @@ def note(winners: Iterable[Choice]) -> None:
         _overlapping[V.graph] = {w.site.buffer.get_name() for w in winners if w.config.overlaps}
 
 
-def admitting_next(source: str) -> str:
-    """The source of the kernel that is being generated, with that instruction if the next one overlaps."""
+def chained(source: str) -> str:
+    """The source of the kernel that is being generated, with what its place in a chain asks of it."""
     scheduler, names = V.graph.scheduler, _overlapping.get(V.graph)
-    if names and (node := scheduler.current_node) and not node.is_template():
-        following = dict(itertools.pairwise(scheduler.nodes)).get(node)
-        if following and not names.isdisjoint(following.get_buffer_names()):
-            return _SIGNATURE.sub(r"\g<0>    tl.extra.cuda.gdc_launch_dependents()\n", source)
+    if not names or (node := scheduler.current_node) not in scheduler.nodes or node.is_template():
+        return source
+
+    def overlaps(kernel: BaseSchedulerNode) -> bool:
+        return not names.isdisjoint(kernel.get_buffer_names())
+
+    position = scheduler.nodes.index(node)
+    products = (it for it in reversed(scheduler.nodes[:position]) if it.is_template() or it.is_extern())
+    if (last := next(products, None)) and overlaps(last) and _can_start_early(source):
+        source, found = _SIGNATURE.subn(rf"\g<0>{_ADMIT}{_WAIT}", source)
+        return source.replace("'launch_pdl': False", "'launch_pdl': True") if found else source
+    if any(map(overlaps, scheduler.nodes[position + 1 : position + 2])):
+        return _SIGNATURE.sub(rf"\g<0>{_ADMIT}", source)
     return source
+
+
+def _can_start_early(source: str) -> bool:
+    """The programs of a cooperative reduction or of a split scan wait for each other."""
+    return bool(re.search(r"^@triton_heuristics\.(pointwise|reduction|persistent_reduction)\(", source, re.M))

@@ -145,6 +145,8 @@ class Race:
         speed = f"{1 / share:.2f}x {self._rival.name}"
         # A merged site with dynamic sizes must win at all of them, so a tie is enough at each.
         limit = 1 + _TIE if self._site.members and self._site.dynamic else 1 - _NOISE
+        if self._estimate.recipe:  # its parts are ours, and have beaten stock already
+            limit = max(limit, 1 - _TIE)
         if _target.forced():
             return Outcome(name, f"forced, at {speed}")
         if share > limit:

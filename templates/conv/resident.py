@@ -90,6 +90,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 programs=across * down,
                 cycles=_correction(product, stages, resident)
                 * (ACROSS_WARPS if form.get("KEPT") == 1 else 1)
+                * cost.straddling(product, tile, copies_ahead=stages > 1)
                 * cost.estimate(
                     product,
                     epilogue,

@@ -115,6 +115,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
         busy = max(per_sm * (steps * step + 300), waves * (steps + 2) * cost.LOAD_LATENCY)
         # It takes many programs, and wide loads, to keep memory busy.
         memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+        memory *= 1 + warm_up / band * (bands > 1)  # neighbouring bands read the same rows
         return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory)
 
     return [

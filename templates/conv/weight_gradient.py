@@ -57,9 +57,18 @@ class WeightGradient(Product):
         return sympy.prod(self.conv.output.size[:2])
 
     @property
+    def run(self) -> int:
+        """Columns that lie side by side in the input. In a patch with no padding, that is a whole row."""
+        conv, last = self.conv, self.conv.axes[-1]
+        dense = conv.groups == 1 and conv.x.stride[1] == 1 and last.step == conv.channels
+        whole = self.taps_first and dense and last.dilation == 1 and last.padding == 0
+        return conv.channels * (last.taps if whole else 1)
+
+    @property
     def aligned(self) -> bool:
         conv, vector = self.conv, TMA_ALIGNMENT // self.dtype.itemsize
-        return conv.channels_last and all(is_multiple(count, vector) for count in (conv.channels, conv.n))
+        step = conv.channels * (conv.axes[-1].stride if self.run > conv.channels else 1)
+        return conv.channels_last and all(is_multiple(count, vector) for count in (self.run, step, conv.n))
 
     @property
     def summable(self) -> Matrix | None:

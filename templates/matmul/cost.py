@@ -28,6 +28,8 @@ LOAD_LATENCY = 750
 _HANDING_IN = 2200  # a store, an atomic and a load, one after the other
 _VENDORS_OVERHEAD = 1.08  # over the ideal. That makes a large plain product a tie with ours, as measured.
 _VENDORS_START = 2500  # cycles, on top of a launch
+_SECTOR = 32  # bytes
+_SHORT_ROW = 256  # elements
 _CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
 
@@ -159,6 +161,17 @@ def estimate(
     busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
     busy += tile.adding_up
     return LAUNCH + setup + smooth_max(busy, traffic(problem, epilogue.bytes_per_element))
+
+
+def straddling(problem: "Product", tile: Tile, copies_ahead: bool) -> float:
+    """Times the estimate, if blocks cut short rows inside a sector, which two of them must then move."""
+    _, _, n, k = problem.hints
+
+    def cut(length: int, block: int) -> bool:
+        return block < length <= _SHORT_ROW and length * problem.dtype.itemsize % _SECTOR != 0
+
+    # A plain load finds the rest of a sector in L1. An asynchronous copy bypasses that.
+    return (1.15 if cut(n, tile.n) else 1) * (1.3 if copies_ahead and cut(k, tile.k) else 1)
 
 
 def vendor(problem: "Product", share: float = 1) -> float:

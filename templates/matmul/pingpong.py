@@ -103,7 +103,7 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
         if epilogue.sums:
             sms, seats = _seats(problem, tile, groups, together)
             counts |= seats
-        spills = (epilogue.reduces or epilogue.sums) and (slabs > 2 or tile.n > 128)
+        spills = (epilogue.reduces and slabs > 2) or (epilogue.sums and (slabs > 2 or tile.n > 128))
         scattering = tile.m * tile.n * epilogue.scattered_per_element * _SCATTERING[looped]
         found.append(
             Config(
@@ -114,6 +114,7 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                 stages=1,
                 programs=Min(tile.count(problem), sms),
                 cycles=(_SPILLING if spills else 1)
+                * _lockstep(members, epilogue)
                 * cost.estimate(
                     dataclasses.replace(problem, device=dataclasses.replace(device, sms=sms)),
                     epilogue,
@@ -170,6 +171,13 @@ def _team(problem: Product, epilogue: Epilogue, tile: Tile) -> int | None:
     return (
         int(members) if members.is_Integer and members <= min(team.MOST_MEMBERS, problem.device.sms) else None
     )
+
+
+def _lockstep(members: int, epilogue: Epilogue) -> float:
+    """Times the estimate. A team waits for its slowest member, and all reach for memory at once."""
+    if members == 1:
+        return 1
+    return (1 + max(members - 4, 0) / 40) * (1 + 0.07 * max(epilogue.bytes_per_element - 6, 0))
 
 
 def _stacks(problem: Problem, tile: Tile) -> bool:

@@ -68,6 +68,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
                     stages=stages,
                     programs=tile.count(problem) * tile.splits,
                     cycles=(_EIGHT_WARPS if warps == 8 else 1)
+                    * cost.straddling(problem, tile, copies_ahead=aligned)
                     * cost.estimate(
                         problem,
                         epilogue,

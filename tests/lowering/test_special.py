@@ -166,3 +166,13 @@ def test_strided_targets():
 
 def test_an_empty_tensor():
     matches_eager(torch.digamma, lambda: (q(0, 5),))
+
+
+def test_a_sum_of_them_has_several_warps_to_a_row():
+    def hint(fn):
+        return testing.generated_code(lambda x: fn(x).sum(1), meta(4096, 1000)).split("reduction_hint=")[1][
+            :21
+        ]
+
+    assert hint(torch.digamma) == "ReductionHint.DEFAULT"
+    assert hint(torch.exp).startswith("ReductionHint.INNER")
