@@ -31,7 +31,9 @@ class Agreement:
     clear: int
     """Positions at which eager's top token leads by more than eager's largest error there."""
     differing: int
-    """Those of them at which ours is another."""
+    """Those of them at which we rank another above it."""
+    tied: int
+    """Those at which we rank another level with it. Logits have 16 bits."""
     perplexity: float
     eagers_perplexity: float
 
@@ -44,8 +46,10 @@ class Agreement:
 
         first, second = eager.float().topk(2).values.unbind(-1)
         clear = first - second > (eager - exact).abs().amax(-1)
-        differing = clear & (ours.argmax(-1) != eager.argmax(-1))
-        return Agreement(int(clear.sum()), int(differing.sum()), perplexity(ours), perplexity(eager))
+        best, runner_up = ours.topk(2).values.unbind(-1)
+        agrees = ours.gather(-1, eager.argmax(-1, keepdim=True)).squeeze(-1) == best
+        counts = (int(it.sum()) for it in (clear, clear & ~agrees, clear & agrees & (best == runner_up)))
+        return Agreement(next(counts), next(counts), next(counts), perplexity(ours), perplexity(eager))
 
     @property
     def drift(self) -> float:
@@ -82,6 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"{ops:5} ops: {winner}")
     found = Agreement.of(ours, eager, exact, tokens)
     print(f"Another top token at {found.differing} of the {found.clear} clear positions, among {count}.")
+    print(f"A tie with eager's at {found.tied}.")
     print(
         f"Perplexity {found.perplexity:.4f}, eager's {found.eagers_perplexity:.4f}: {found.drift:.3%} apart."
     )

@@ -14,7 +14,7 @@ from torch._inductor import ir
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
 
-from inductor_ext import _target, select
+from inductor_ext import _compat, _target, select
 from inductor_ext.templates import conv
 from inductor_ext.templates.conv import Geometry
 from inductor_ext.templates.matmul.product import Product
@@ -43,9 +43,9 @@ class _Half(ir.ExternKernelAlloc):
 
 
 def _lower(stock: Callable[..., Any], grad: Any, x: Any, weight: Any, bias_sizes: Any, *options: Any) -> Any:
-    results = stock(grad, x, weight, bias_sizes, *options)
     if not _target.serves(x.get_device()):
-        return results
+        return stock(grad, x, weight, bias_sizes, *options)
+    results = _compat.one_call_for_both_gradients(stock)(grad, x, weight, bias_sizes, *options)
     geometry, results = geometry_of(weight, *options[:-1]), list(results)
     words = summary(x, weight, geometry)
     outputs = {which: result.data.data for which, result in enumerate(results[:2]) if result is not None}

@@ -127,3 +127,9 @@ def test_a_loss_is_held_against_the_spread_between_seeds():
 def test_a_model_for_digits_gives_a_loss_for_each(name):
     loss = train_digits.MODELS[name]()(torch.rand(3, 1, 8, 8), torch.tensor([0, 4, 9]))
     assert loss.shape == (3,) and (loss > 0).all()
+
+
+def test_a_tie_for_the_top_token_is_counted_apart():
+    eager, tokens = torch.tensor([[[0.0, 1], [0, 1]]]), torch.tensor([[0, 0]])
+    found = language_model.Agreement.of(torch.tensor([[[1.0, 1], [1, 0]]]), eager, eager, tokens)
+    assert (found.clear, found.differing, found.tied) == (2, 1, 1)

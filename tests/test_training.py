@@ -1,5 +1,6 @@
 """Forward and backward passes, as training loops run them."""
 
+import contextvars
 import copy
 import threading
 
@@ -117,7 +118,8 @@ def test_the_backward_pass_is_compiled_with_our_kernels_on_another_thread():
     x, weight = q(40, 32).requires_grad_(), q(32, 64).requires_grad_()
     with forced() as made:
         loss = torch.compile(torch.mm)(x, weight).sum()
-        thread = threading.Thread(target=loss.backward)
+        # Autograd's own threads inherit the context too. Later versions keep Inductor's settings in it.
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[loss.backward])
         thread.start()
         thread.join()
     assert [decision.ours for decision in made] == [True] * 3

@@ -22,6 +22,9 @@ from .verify import Check
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
 _MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
+_SUMS_MARGIN = (
+    0.3  # the same, for a kernel that sums down its columns. Its estimate is often that much too low.
+)
 _HOPELESS = 1.25  # times the estimate for its parts, beyond which a merged site is not worth a race
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
@@ -52,7 +55,7 @@ class Rival:
 def by_estimate(site: Site, choice: Choice, rival: Rival) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
-    if choice.config.cycles < (1 - _MODEL_MARGIN) * rival.cycles:
+    if choice.config.cycles < (1 - (_SUMS_MARGIN if site.epilogue.sums else _MODEL_MARGIN)) * rival.cycles:
         return Outcome(choice.name, f"estimated faster than {rival.name}")
     return Outcome(None, "no clear gain by the cost model")
 

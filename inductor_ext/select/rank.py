@@ -9,7 +9,7 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.select_algorithm import TritonTemplateCaller
 
-from inductor_ext import config
+from inductor_ext import _target, config
 from inductor_ext.templates.column_sums import fewest_slots
 from inductor_ext.templates.kernel import TemplateKernel
 from inductor_ext.templates.strategy import Config, Refusal
@@ -51,7 +51,8 @@ def _choices(site: Site, strategy: str, config: Config) -> list[Choice]:
     """The config as it is, and with the site's prologue inside if it can take that."""
     if site.rewrites:
         config = dataclasses.replace(config, name=f"{config.name} with {', '.join(site.rewrites)}")
-    if not (site.prologue and config.takes_prologue):
+    # The estimate of a prologue's saving is too rough to choose by.
+    if not (site.prologue and config.takes_prologue and (_target.may_time() or _target.forced())):
         return [Choice(site, strategy, config)]
     cycles = config.cycles - site.prologue.saving(config, site.problem.output, site.problem.device)
     fused = dataclasses.replace(config, name=f"{config.name} with prologue", cycles=max(cycles, 1))

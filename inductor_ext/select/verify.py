@@ -66,8 +66,10 @@ class Check:
             at_home = dataclasses.replace(result, buffer=self.stock.home(result.buffer))
             if not _close(got.view(result), wanted.view(at_home), self.dtype):
                 return False
-        sides = ([[side.view(view) for view in views] for side in (got, wanted)] for views in self.sums)
-        return all(_equal_in_total(*both, self.dtype) for both in sides)
+        return all(
+            _equal_in_total(list(map(got.view, views)), list(map(wanted.view, views)), self.dtype)
+            for views in self.sums
+        )
 
 
 def _slots(column_sum: ColumnSum, columns: sympy.Expr) -> tuple[View, ...]:

@@ -57,9 +57,10 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     ]
 
 
-def whole_tiles(product: Product, epilogue: Epilogue, deepest: int = 256) -> list[Config]:
+def whole_tiles(product: Product, epilogue: Epilogue, deepest: int = 512) -> list[Config]:
     """With blocks of K no deeper than that."""
     if not product.on_tensor_cores:
         return tiled.configs(product, epilogue)
+    deepest = deepest * product.dtype.itemsize // 2  # as the tiles are given, for 16 bits
     tiles = [(Tile(t.m, t.n, min(t.k, deepest)), warps, stages, share) for t, warps, stages, share in _TILES]
     return tensor_core.configs(product, epilogue, tiles)

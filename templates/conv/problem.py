@@ -93,7 +93,7 @@ class Problem(Product):
         ideal = cost.vendor(self) - cost.LAUNCH
         if self.depthwise:
             products = hint(sympy.prod(self.output.size) * self.k)
-            real = cost.smooth_max(ideal, products / (_DEPTHWISE_RATE * self.device.sms))
+            real = 1.25 * cost.smooth_max(ideal, products / (_DEPTHWISE_RATE * self.device.sms))
         elif self.channels * self.dtype.itemsize % TMA_ALIGNMENT:  # it pads them first
             real = 2 * ideal
         else:

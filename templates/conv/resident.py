@@ -28,6 +28,7 @@ NAME = "resident"
 _MOST_STEPS = 12  # they are unrolled
 _MOST_BYTES = 1200  # of one filter
 _MOST_HELD = 48 << 10  # bytes of pixels in a program's registers
+_NARROW = 1.25  # times the estimate, if several programs copy the same pixels ahead for 32 columns each
 _WARPS = 4
 _OTHER_REGISTERS = 48  # of a thread in the Gluon form, besides pixels and sums
 
@@ -90,6 +91,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 programs=across * down,
                 cycles=_correction(product, stages, resident)
                 * (ACROSS_WARPS if form.get("KEPT") == 1 else 1)
+                * (_NARROW if stages > 1 and tile.n < min(64, product.n) else 1)
                 * cost.straddling(product, tile, copies_ahead=stages > 1)
                 * cost.estimate(
                     product,

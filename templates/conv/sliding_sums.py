@@ -19,6 +19,7 @@ from .weight_gradient import WeightGradient
 NAME = "sliding"
 
 _ADDING_UP = 40  # cycles for each tap, at the end of a program
+_TAIL, _TAIL_PER_TAP = 12000, 600  # cycles that the kernel takes beyond all that, as measured
 
 
 def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
@@ -52,7 +53,13 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
         per_sm, steps = math.ceil(across * tile.splits / sms), turns * (band + warm_up)
         busy = max(per_sm * (steps * step + _ADDING_UP * conv.taps), (steps + turns) * cost.LOAD_LATENCY)
         memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
-        return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory) + tile.adding_up
+        return (
+            cost.LAUNCH
+            + cost.smooth_max(1.3 * busy, memory)
+            + tile.adding_up
+            + _TAIL
+            + _TAIL_PER_TAP * conv.taps
+        )
 
     return [
         Config(

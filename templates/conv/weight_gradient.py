@@ -16,8 +16,6 @@ from ..strategy import Refusal
 from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
 from .problem import Problem
 
-_CUDNN_OVERHEAD = 1.3  # over its time for the forward convolution
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightGradient(Product):
@@ -79,7 +77,7 @@ class WeightGradient(Product):
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         forward = self.conv.stock_cycles(Epilogue.of(self.conv.output, [], []))
-        return _CUDNN_OVERHEAD * forward + cost.stock(self, epilogue) - cost.vendor(self)
+        return forward + cost.stock(self, epilogue) - cost.vendor(self)
 
     def require_static_pixels(self) -> None:
         if not self.k.is_number:

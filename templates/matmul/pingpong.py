@@ -159,7 +159,9 @@ def _may_loop(problem: Product, epilogue: Epilogue, direct: bool) -> bool:
     """The tile is parked in 16 bits, in pieces of 64 columns, and a result leaves from the same place."""
     dtype = problem.output.dtype
     same = not direct or all(matrix.dtype == dtype for matrix in epilogue.tma_stores.values())
-    narrow = not (epilogue.reduces or epilogue.sums or epilogue.reach > 64)
+    narrow = not (epilogue.reduces or epilogue.reach > 64)
+    # Each half of the tile keeps sums of its own, and there are registers for no more than one each.
+    narrow &= sum(len(column_sum.buffers) for column_sum in epilogue.sums) <= 1
     return bool(epilogue.steps) and dtype.itemsize == 2 and same and narrow and not problem.second
 
 

@@ -54,6 +54,11 @@ class Product(abc.ABC):
     @abc.abstractmethod
     def k(self) -> sympy.Expr: ...
 
+    if TYPE_CHECKING:  # a subclass may have it as a field
+
+        @property
+        def weights(self) -> Tensor: ...
+
     @property
     def m(self) -> sympy.Expr:
         return self.output.size[1]

@@ -14,6 +14,7 @@ NAME = "tensor_core"
 
 _UNALIGNED_BYTES = 16  # per SM and cycle
 _ONES = 16  # columns that the template multiplies the first operand by, to sum it
+_SCATTERING = 5  # cycles for an element that is loaded or stored alone
 _EIGHT_WARPS = 1.08  # times the estimate: few such programs share an SM, so little hides their waits
 
 #: (tile for 16-bit operands, warps, stages at most, share of the peak rate)
@@ -43,6 +44,8 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
     problem.require_tensor_cores(since=(8, 0))
     device, found = problem.device, []
     aligned = problem.aligned  # narrower loads cannot be copied asynchronously
+    # A sum ties the tile to one layout. Otherwise Triton gives each load and store its own.
+    scattered = epilogue.scattered_per_element if epilogue.reduces or epilogue.sums else 0
     for whole, warps, most, share in tiles:
         whole = whole.scaled_to(problem).cut_to(problem)
         if whole.n < 16 or (epilogue.reduces and not holds_rows(problem, whole.n)):
@@ -77,6 +80,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
                         stages=stages if aligned else 1,
                         resident=resident,
                         load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
+                        waits=area * scattered * _SCATTERING,
                     ),
                     workspace=tile.split_workspace(problem),
                     slots=tile.splits * bool(problem.operand_sum),

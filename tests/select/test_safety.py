@@ -96,7 +96,7 @@ def test_a_failure_falls_back_unless_forced(track, monkeypatch, owner, name, err
 
 
 def test_a_failure_in_pointwise_code_falls_back(monkeypatch):
-    monkeypatch.setattr(special, "digamma", lambda *_: 1 / 0)
+    monkeypatch.setitem(special._BY_ORDER, 0, lambda *_: 1 / 0)
     with decisions() as made:
         code = testing.generated_code(torch.digamma, meta(64))
     assert launches(code) == ["digamma"]

@@ -51,16 +51,17 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1, ws_ptr):
         a = tl.load(arg_X + (origin + j * (1) + tap // (3) * (3584) + tap % (3) * (512)), (rows < M) & tiles.inside(at0 + tap // (3) * 1, 7) & tiles.inside(at1 + tap % (3) * 1, 7), other=0.0)
         b = tl.load(arg_W + (cols * (4608) + ks[:, None]))
         acc = tl.dot(a, b, acc)
-    if split_k.hand_in(ws_ptr, tile, share, acc, counter, seen, SPLITS):
-        total = split_k.total(ws_ptr, tile, SPLITS, BLOCK_M, BLOCK_N)
-        result = (total)
-        tmp0 = result.to(tl.bfloat16).to(tl.float32)
-        tmp2 = tmp0 * tmp1
-        tmp3 = tmp2.to(tl.float32)
-        tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
-        tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
-        tmp8 = tmp7.to(tl.float32)
-        tl.store(out_ptr1 + (cols + 512*rows), tmp8, (rows < 49))
+    if not split_k.hand_in(ws_ptr, tile, share, acc, counter, seen, SPLITS):
+        return
+    acc = split_k.total(ws_ptr, tile, SPLITS, BLOCK_M, BLOCK_N)
+    result = (acc)
+    tmp0 = result.to(tl.bfloat16).to(tl.float32)
+    tmp2 = tmp0 * tmp1
+    tmp3 = tmp2.to(tl.float32)
+    tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
+    tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
+    tmp8 = tmp7.to(tl.float32)
+    tl.store(out_ptr1 + (cols + 512*rows), tmp8, (rows < 49))
 """,
     )
 
@@ -218,7 +219,8 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     INDEX: tl.constexpr = tl.int32
 
     M = tl.cast(400, INDEX)
-    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, 32, BLOCK_M, BLOCK_N)
+    tile = tl.program_id(0).to(INDEX)
+    batch, top, left = tiles.locate(tile, M, 32, BLOCK_M, BLOCK_N)
     rows = top + tl.arange(0, BLOCK_M)[:, None]
     cols = left + tl.arange(0, BLOCK_N)[None, :]
     origin = batch * (12800)

@@ -100,7 +100,8 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     INDEX: tl.constexpr = tl.int32
 
     BATCHES, M, N, K = 1, 1000, 3072, 768
-    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
+    tile = tl.program_id(0).to(INDEX)
+    batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
     rows = top + tl.arange(0, BLOCK_M)[:, None]
     cols = left + tl.arange(0, BLOCK_N)[None, :]
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

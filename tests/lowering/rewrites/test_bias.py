@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import Conv
-from support import assert_same, decisions, f32, forced, meta, verify_every_config
+from support import decisions, f32, forced, meta, verify_every_config
 from support import quarters as q
 
 from inductor_ext import config, testing
@@ -28,7 +28,7 @@ def check(fn, *args, only=""):
     with forced(only) as made:
         got = torch.compile(fn, dynamic=False)(*args)
     assert BIAS in made[0].winner, made[0]
-    assert_same(
+    torch.testing.assert_close(
         got,
         [it.to(ours.dtype) for it, ours in zip(fn(*(a.double() for a in args)), got, strict=True)],
         rtol=0,

@@ -132,3 +132,8 @@ LARGE = {
 def test_every_config_agrees_with_stock(name):
     conv = LARGE[name]
     assert verify_every_config(lambda x, w: statistics(conv(x, w)), *conv.operands(), only=SUMS)
+
+
+@pytest.mark.gpu
+def test_every_config_of_a_bias_gradient_agrees_with_stock():
+    assert verify_every_config(bias_gradient, q(40001, 72), q(72, 328), q(40001, 328), only=SUMS)
