@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import sympy
+from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
 
@@ -35,6 +36,15 @@ class Prologue:
     def work(self) -> Epilogue:
         """What it reads and computes."""
         return Epilogue.of(self.source or self.operand, [self.part], unneeded=[])
+
+    def surely_saves(self, config: Config, output: Matrix) -> bool:
+        """Not if it runs again for many columns of tiles, or reads a factor for each image and channel.
+
+        Then it gains a little on some tiles and takes twice as long on others, which only a race shows.
+        """
+        elements = hint(sympy.prod(self.operand.size))
+        shared = any(2 * hint(V.graph.get_numel(load.buffer)) < elements for load in self.work.tile_loads)
+        return not shared and hint(output.size[2]) <= 2 * config.constants["BLOCK_N"]
 
     def saving(self, config: Config, output: Matrix, device: Device) -> float:
         """Cycles, against a kernel of its own. Each column of tiles runs the code again."""

@@ -29,6 +29,7 @@ _MOST_STEPS = 12  # they are unrolled
 _MOST_BYTES = 1200  # of one filter
 _MOST_HELD = 48 << 10  # bytes of pixels in a program's registers
 _NARROW = 1.25  # times the estimate, if several programs copy the same pixels ahead for 32 columns each
+_SHORT_FILTER = 32  # values. With so few, the Gluon form has too few loads in flight.
 _WARPS = 4
 _OTHER_REGISTERS = 48  # of a thread in the Gluon form, besides pixels and sums
 
@@ -122,7 +123,7 @@ def _correction(product: Im2col, stages: int, resident: int) -> float:
     Such copies bypass L1, so each tap of a narrow group would fetch a sliver of a line from L2 again.
     """
     if stages == 0:
-        return 0.9 if product.conv.taps > 1 else 1
+        return 1 if product.conv.taps == 1 else 1.25 if product.conv.k <= _SHORT_FILTER else 0.9
     wide = product.vector * product.dtype.itemsize >= 8 and product.conv.groups == 1
     form = (0.85 if wide else 1.6) if stages > 1 else 1.2
     return form * (1.7 if resident == 1 else 1)

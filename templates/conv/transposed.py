@@ -19,7 +19,8 @@ from ..tensor import TMA_ALIGNMENT, Tensor, ceil_div, equal, is_multiple
 from .geometry import Axis, Geometry
 from .problem import Problem
 
-_CUDNN_OVERHEAD = 1.3  # with a stride, over its time for as many products without
+# With a stride, over its time for as many products without.
+_CUDNN_OVERHEAD, _CUDNN_DEPTHWISE_OVERHEAD = 1.3, 3
 
 
 def problem_of(x: Tensor, weights: Tensor, output: Tensor, geometry: Geometry, **settings: Any) -> Product:
@@ -125,7 +126,8 @@ class Phased(Product):
         return dataclasses.replace(self, tf32=False, conv=self.conv.without_tf32())
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
-        return cost.stock(self, epilogue) + (_CUDNN_OVERHEAD - 1) * cost.vendor(self)
+        overhead = _CUDNN_DEPTHWISE_OVERHEAD if self.conv.depthwise else _CUDNN_OVERHEAD
+        return cost.stock(self, epilogue) + (overhead - 1) * cost.vendor(self)
 
 
 def _most_taps(axis: Axis) -> int:

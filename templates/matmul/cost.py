@@ -1,7 +1,7 @@
 """How long a matmul takes, in cycles of an SM's clock.
 
 The estimates only order the candidates, and stand in for the race when nothing is timed. The constants, here
-and in the strategies, are fitted to the times of all candidates for some 50 problems on an H200.
+and in the strategies, are fitted to the times of all candidates for a few hundred problems on Hopper GPUs.
 """
 
 import dataclasses

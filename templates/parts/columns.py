@@ -81,5 +81,5 @@ def totals(state: tl.tuple) -> tl.tuple:
         pooled = _pooled(state[0], state[1], state[2], 1)
     rows = ()
     for i in tl.static_range(len(state)):
-        rows += (pooled[i].reshape(1, state[0].shape[2]),)
+        rows += (pooled[i].reshape(1, state[0].shape[2]),)  # type: ignore[assignment]
     return rows

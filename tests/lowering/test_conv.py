@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from convolutions import Conv, channels_last
 from hypothesis import strategies as st
-from support import bf16, f16, f32, f64, forced, launches, matches_eager, meta
+from support import bf16, decisions, f16, f32, f64, forced, launches, matches_eager, meta
 from support import quarters as q
 
 from inductor_ext import _cache, config, testing
@@ -36,7 +36,8 @@ def test_any_arguments(seed):
     @hypothesis.given(convolutions(), st.randoms(use_true_random=False))
     def check(conv, random):
         torch._dynamo.reset()
-        assert conv.check(pick=random.choice).ours
+        with torch.backends.mkldnn.flags(enabled=False):  # in eager it crashes on some of these
+            assert conv.check(pick=random.choice).ours
 
     check()
 
@@ -113,6 +114,18 @@ def test_a_scale_before_a_1x1_fuses_as_a_prologue(channels):
 def test_a_prologue_leaves_one_kernel():
     with config.patch(mode="force", _only="with prologue"):
         assert launches(testing.generated_code(excited, *excitation())) == ["template"]
+
+
+@pytest.mark.parametrize(
+    ("before", "outputs", "taken"),
+    [(lambda x, gate: x.relu(), 120, True), (lambda x, gate: x.relu(), 1024, False), (torch.mul, 120, False)],
+    ids=["plain", "many columns", "a factor for each image"],
+)
+def test_without_timing_only_a_sure_prologue_is_taken(before, outputs, taken):
+    tensors = map_last(meta(64, 120, 14, 14), meta(64, 120, 1, 1), meta(outputs, 120, 1, 1))
+    with decisions() as made:
+        testing.generated_code(lambda x, gate, w: F.conv2d(before(x, gate), w).relu(), *tensors)
+    assert ("with prologue" in made[0].winner) == taken, made[0]
 
 
 def test_an_operand_that_is_needed_elsewhere_is_still_stored():

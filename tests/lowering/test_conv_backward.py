@@ -194,7 +194,8 @@ def test_a_gradient_is_computed_in_the_order_in_which_it_is_read():
 LARGE = {
     "3x3": Conv((19, 136, 30, 26), (128, 136, 3, 3), padding=1, dtype=bf16),
     "3x3 by 2": Conv((19, 64, 31, 26), (72, 64, 3, 3), 2, 1),
-    "1x1": Conv((33, 72, 45, 45), (40, 72, 1, 1), dtype=bf16),
+    # With 33 images of 45x45, cuDNN's own weight gradient is wrong on an H100.
+    "1x1": Conv((32, 72, 44, 44), (40, 72, 1, 1), dtype=bf16),
     "groups": Conv((9, 96, 45, 47), (96, 8, 3, 3), padding=1, dtype=bf16),
     "depthwise": Conv((9, 72, 45, 47), (72, 1, 5, 5), padding=2, dtype=bf16),
     "depthwise by 2": Conv((9, 72, 45, 47), (72, 1, 3, 3), 2, 1),

@@ -44,6 +44,12 @@ def test_it_is_kept_only_if_faster_than_our_separate_kernels(track, together, ke
         assert second.refusals["gate"] == "our best ran at 0.86x separate kernels"
 
 
+def test_it_needs_less_of_a_lead_over_our_own_kernels_than_over_stock(track):
+    times = {"cuBLAS": 1000, APART: 600, "with": 588, "": 300}
+    track.times = lambda name: Timing(*[next(times[word] for word in times if word in name)] * 2, 10)
+    assert "with gate" in run()[1].winner
+
+
 @pytest.mark.parametrize(("effort", "raced"), [("quick", False), ("full", True)])
 def test_one_that_is_estimated_far_slower_is_raced_only_at_full_effort(track, monkeypatch, effort, raced):
     estimate = cost.estimate

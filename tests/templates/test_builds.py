@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 import transformers_parts
 import triton
-from convolutions import channels_last
-from support import f32, meta
+from convolutions import Conv, channels_last
+from support import bf16, f32, meta
 from torch._inductor.codecache import PyCodeCache
 
 from inductor_ext import config, testing
@@ -99,6 +99,37 @@ def test_the_parts_of_transformers_build(name, rows):
     assert "error" not in build
     assert build["shared"] <= MODELS["sm_90"].shared_per_program
     assert (build["spilled"] <= SPILL_LIMIT, build["warnings"]) == (True, [])
+
+
+DENSE = Conv((64, 128, 56, 56), (128, 128, 3, 3), 2, 1, dtype=bf16)
+DEPTHWISE = Conv((64, 128, 56, 56), (128, 1, 3, 3), 1, 1, dtype=bf16)
+
+
+def training_step(grad, x, weight, depthwise, hidden, linear):
+    y, inner = DENSE(x, weight), torch.ops.aten.gelu_backward(hidden @ linear, hidden)
+    gradients = [DENSE.gradient(which, grad, x, weight) for which in (0, 1)]
+    gradients += [grad.sum((0, 2, 3)), DEPTHWISE.gradient(1, x, x, depthwise), inner, inner.sum(0)]
+    return y, torch.var_mean(y.float(), (0, 2, 3)), gradients
+
+
+@pytest.mark.parametrize(
+    ("arch", "only"),
+    [("sm_80", ""), ("sm_90", "boxes 128x128x64 2 unrolled|2 looped|phases|windows|sliding")],
+)
+def test_the_kernels_of_a_training_step_build(arch, only):
+    sizes = (64, 128, 28, 28), DENSE.x, DENSE.weight, DEPTHWISE.weight
+    args = *(channels_last(meta(*size)) for size in sizes), meta(16384, 768), meta(768, 768)
+    with config.patch(mode="force", effort="none", _only=only):
+        code = testing.generated_code(training_step, *args, arch=arch)
+    sources = re.findall(r"triton\('triton_tem\w+', '''(.*?)'''", code, re.S)
+    assert [sum(word in source for source in sources) for word in ("column_sums(", "bias_gradient(", "")] == [
+        2,
+        1,
+        5,
+    ]
+    for build in offline.build_all(arch, sources):
+        assert build.get("error") is None
+        assert build["shared"] <= MODELS[arch].shared_per_program
 
 
 @pytest.mark.parametrize("problem", ["groups", "stem"])

@@ -47,11 +47,11 @@ def test_a_bias_gradient(rows):
 
 CONVOLUTIONS = {
     "gather": Conv((8, 16, 16, 16), (24, 16, 3, 3), padding=1),
-    "gather, ragged": Conv((7, 16, 17, 17), (80, 16, 3, 3), padding=1),
+    "gather, ragged": Conv((7, 8, 17, 17), (72, 8, 1, 3), padding=(0, 1)),
     "gather, groups": Conv((8, 16, 16, 16), (24, 8, 3, 3), padding=1),
     "resident": Conv((7, 16, 17, 17), (24, 4, 3, 3), padding=1),
-    "sliding": Conv((7, 40, 17, 17), (40, 1, 3, 3), padding=1),
-    "direct": Conv((7, 40, 17, 17), (40, 1, 3, 3), padding=1),
+    "sliding": Conv((7, 12, 17, 17), (12, 1, 2, 1), padding=(1, 0)),
+    "direct": Conv((7, 12, 17, 17), (12, 1, 1, 2), padding=(0, 1)),
 }
 
 
@@ -113,7 +113,7 @@ def test_other_reductions_stay_outside(fn):
 def test_a_kernel_that_misses_a_row_is_dropped(track, monkeypatch, tmp_path, fn):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     sabotage(monkeypatch, ".* with", "tmp0, (rows < 2001)", "tmp0, (rows < 2000)")
-    args = q(2001, 48), q(48, 48)
+    args = q(2001, 16), q(16, 16)
     with pytest.warns(UserWarning, match=f"dropped .* with {SUMS}"), config.patch(mode="force"):
         got = torch.compile(lambda a, b: fn(a @ b))(*args)
     assert_within_contract(lambda a, b: fn(a @ b), args, got)
