@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._inductor import ir
 from torch._inductor.codegen.common import TritonScratchWorkspace
 from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
-from torch._inductor.kernel import conv
-from torch._inductor.virtualized import V
 from triton.experimental.gluon import language as gl
 
 # Renamed after Triton 3.6.
@@ -24,6 +21,11 @@ def one_call_for_both_gradients(stock: Callable[..., Any]) -> Callable[..., Any]
 
     A depthwise weight has no clear one, and they end up with their channels between the rows and the columns.
     """
+    # Compile workers import this module, and these would bring all of Inductor's lowerings into each.
+    from torch._inductor import ir
+    from torch._inductor.kernel import conv
+    from torch._inductor.virtualized import V
+
     if not (fallback := getattr(conv, "aten_convolution_backward_fallback", None)):
         return stock
 

@@ -56,3 +56,14 @@ def test_off_gives_stock_code():
     assert launches(code) == ["mm", "pointwise", "digamma"]
     assert "libdevice.erf" in code
     assert made == []
+
+
+def test_a_compile_worker_does_not_import_the_lowerings():
+    script = """
+import sys
+from torch._inductor.compile_worker import utils
+utils._IN_TOPLEVEL_PROCESS = False
+from inductor_ext.templates import launch
+print("torch._inductor.lowering" in sys.modules)
+"""
+    assert python("-c", script).strip() == "False"
