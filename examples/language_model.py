@@ -48,8 +48,10 @@ class Agreement:
         clear = first - second > (eager - exact).abs().amax(-1)
         best, runner_up = ours.topk(2).values.unbind(-1)
         agrees = ours.gather(-1, eager.argmax(-1, keepdim=True)).squeeze(-1) == best
-        counts = (int(it.sum()) for it in (clear, clear & ~agrees, clear & agrees & (best == runner_up)))
-        return Agreement(next(counts), next(counts), next(counts), perplexity(ours), perplexity(eager))
+        differing, tied = clear & ~agrees, clear & agrees & (best == runner_up)
+        return Agreement(
+            int(clear.sum()), int(differing.sum()), int(tied.sum()), perplexity(ours), perplexity(eager)
+        )
 
     @property
     def drift(self) -> float:

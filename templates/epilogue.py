@@ -139,6 +139,11 @@ class Epilogue:
         return [column_sum for part in self.parts for column_sum in part.sums]
 
     @property
+    def running_sums(self) -> int:
+        """How many values a thread keeps of `sums` for each of its columns."""
+        return sum(len(column_sum.buffers) for column_sum in self.sums)
+
+    @property
     def reach(self) -> int:
         """The width of the runs of columns that read each other."""
         return max((2 * source.partner for part in self.parts for source in part.sources.values()), default=0)

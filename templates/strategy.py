@@ -110,6 +110,10 @@ class Config:
     slots: int = 0
     """How many partial results it leaves of a sum down a column. 0 if it cannot take such sums."""
 
+    def name_under(self, strategy: str) -> str:
+        """Its name, when another strategy offers it."""
+        return f"{strategy} {self.name.partition(' ')[2]}"
+
 
 class Strategy(Protocol):
     """A module beside its template."""

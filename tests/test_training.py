@@ -30,13 +30,8 @@ class Net(nn.Module):
         self.to(DEVICE, memory_format=torch.channels_last)
 
     def forward(self, x):
-        for part in (self.features, lambda y: self.head(y.permute(0, 2, 3, 1))):
-            x = (
-                checkpoint(part, x, use_reentrant=False)
-                if self.checkpointed and part is not self.features
-                else part(x)
-            )
-        return x
+        y = self.features(x).permute(0, 2, 3, 1)
+        return checkpoint(self.head, y, use_reentrant=False) if self.checkpointed else self.head(y)
 
 
 def accumulated(net, wrap, dtype, batches):
@@ -93,8 +88,8 @@ def test_an_mlp_trains_with_no_pointwise_kernel():
 def test_a_gradient_is_not_copied_to_become_a_matrix():
     x, weight, scale = q(2, 6, 6, 32), q(32, 32).requires_grad_(), q(32, 1, 1)
 
-    def block(x, weight, *others):
-        return sum(others, (x @ weight).permute(0, 3, 1, 2) * scale)
+    def block(x, weight):
+        return (x @ weight).permute(0, 3, 1, 2) * scale
 
     with forced():
         _, (_, code) = run_and_get_code(lambda: torch.compile(block)(x, weight).backward(q(2, 32, 6, 6)))

@@ -22,9 +22,7 @@ from .verify import Check
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
 _MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
-_SUMS_MARGIN = (
-    0.3  # the same, for a kernel that sums down its columns. Its estimate is often that much too low.
-)
+_SUMS_MARGIN = 0.3  # the same, for a kernel with column sums, whose estimate is often that much too low
 _HOPELESS = 1.25  # times the estimate for its parts, beyond which a merged site is not worth a race
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3

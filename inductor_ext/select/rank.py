@@ -51,10 +51,11 @@ def _choices(site: Site, strategy: str, config: Config) -> list[Choice]:
     """The config as it is, and with the site's prologue inside if it can take that."""
     if site.rewrites:
         config = dataclasses.replace(config, name=f"{config.name} with {', '.join(site.rewrites)}")
-    if not (site.prologue and config.takes_prologue):
-        return [Choice(site, strategy, config)]
+    raced_or_forced = _target.may_time() or _target.forced()
     if not (
-        _target.may_time() or _target.forced() or site.prologue.surely_saves(config, site.problem.output)
+        site.prologue
+        and config.takes_prologue
+        and (raced_or_forced or site.prologue.surely_saves(config, site.problem.output))
     ):
         return [Choice(site, strategy, config)]
     cycles = config.cycles - site.prologue.saving(config, site.problem.output, site.problem.device)

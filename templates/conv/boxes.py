@@ -121,7 +121,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     return [
         dataclasses.replace(
             config,
-            name=f"{NAME} {config.name.partition(' ')[2]} by {'x'.join(map(str, sides))}",
+            name=f"{config.name_under(NAME)} by {'x'.join(map(str, sides))}",
             problem=boxed,
             masks={"rows": "row_exists"},
         )

@@ -1,7 +1,5 @@
 """Depthwise, one tap at a time. Takes any rank, layout, dilation and channel multiplier."""
 
-from collections.abc import Sequence
-
 from inductor_ext._sizes import hint
 
 from ..column_sums import with_more_tiles
@@ -24,12 +22,15 @@ _ALONG_PIXELS = ((1024, 1), (512, 1), (256, 2), (128, 4), (64, 16), (32, 16))
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not problem.depthwise:
         raise Refusal("needs one input channel in each of several groups")
-    tiles = [Tile(rows, cols, 1) for rows, cols in tiles_for(problem)]
-    return [config(problem, epilogue, tile, "conv/direct.py.jinja", problem.taps) for tile in tiles]
+    return [
+        config(problem, epilogue, tile, "conv/direct.py.jinja", problem.taps) for tile in tiles_for(problem)
+    ]
 
 
-def tiles_for(problem: Problem) -> Sequence[tuple[int, int]]:
-    return _ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS
+def tiles_for(problem: Problem) -> list[Tile]:
+    return [
+        Tile(rows, cols, 1) for rows, cols in (_ACROSS_CHANNELS if problem.channels_last else _ALONG_PIXELS)
+    ]
 
 
 def config(problem: Product, epilogue: Epilogue, tile: Tile, template: str, taps: int) -> Config:

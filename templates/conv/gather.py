@@ -48,7 +48,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     return [
         dataclasses.replace(
             config,
-            name=f"{NAME} {config.name.partition(' ')[2]}",
+            name=config.name_under(NAME),
             problem=product,
             takes_prologue="SPLITS" not in config.constants,
             masks=unfolded.masks(config.constants["BLOCK_N"]),

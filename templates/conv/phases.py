@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 from ..epilogue import Epilogue
-from ..matmul.cost import Tile
 from ..strategy import Config
 from . import direct, gather
 from .transposed import Phased
@@ -16,10 +15,9 @@ def configs(problem: Phased, epilogue: Epilogue) -> list[Config]:
     conv, masks = problem.conv, {"rows": "row_exists"}
     if conv.depthwise:
         channels = dataclasses.replace(problem, groups=1)
-        tiles = [Tile(rows, cols, 1) for rows, cols in direct.tiles_for(conv)]
         found = [
             direct.config(channels, epilogue, tile, "conv/phases_direct.py.jinja", taps=int(problem.depth))
-            for tile in tiles
+            for tile in direct.tiles_for(conv)
         ]
     else:
         # A block of K holds channels of one tap.
@@ -28,7 +26,7 @@ def configs(problem: Phased, epilogue: Epilogue) -> list[Config]:
     return [
         dataclasses.replace(
             config,
-            name=f"{NAME} {config.name.partition(' ')[2]}",
+            name=config.name_under(NAME),
             masks=masks | ({} if conv.depthwise else problem.masks(config.constants["BLOCK_N"])),
         )
         for config in found

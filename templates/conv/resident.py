@@ -73,7 +73,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         # The grid counts on `resident` programs to an SM. Any that did not fit would run as a second wave.
         registers = register_limit(_WARPS, resident)
         needed = tile.m * (depth_bytes // 4 + tile.n) // (32 * _WARPS) + _OTHER_REGISTERS
-        needed += 8 * sum(len(column_sum.buffers) for column_sum in epilogue.sums)
+        needed += 8 * epilogue.running_sums
         if gluon and registers and needed > registers:
             continue
         across, down = product.tiles_across(tile.n), product.size[0] * ceil_div(product.m, tile.m)

@@ -14,6 +14,7 @@ from ..column_sums import fewest_slots
 from ..device import REGISTERS
 from ..epilogue import Epilogue
 from ..matmul import cost
+from ..matmul.product import Product
 from ..strategy import Config, Refusal
 from ..tensor import ceil_div
 from .problem import Problem
@@ -31,7 +32,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def _held(epilogue: Epilogue) -> int:
-    return len(epilogue.loads) + sum(len(column_sum.buffers) for column_sum in epilogue.sums)
+    return len(epilogue.loads) + epilogue.running_sums
 
 
 def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
@@ -88,6 +89,11 @@ def step_cycles(problem: Problem, vector: int, strip: int, instructions: float) 
     return vector * (strip * (problem.taps + instructions + 3) + loaded) + 2 * loaded + 20
 
 
+def memory_cycles(problem: Product, epilogue: Epilogue, vector: int, per_sm: int) -> float:
+    """It takes many programs, and wide loads, to keep memory busy."""
+    return cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+
+
 def best_bands(rows: int, cycles: Callable[[int], float]) -> list[int]:
     return sorted({math.ceil(rows / count) for count in range(1, rows + 1)}, key=cycles)[:3]
 
@@ -113,8 +119,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
         steps = band + warm_up * (1 if bands > 1 else 0.3)
         waves = math.ceil(per_sm / resident)
         busy = max(per_sm * (steps * step + 300), waves * (steps + 2) * cost.LOAD_LATENCY)
-        # It takes many programs, and wide loads, to keep memory busy.
-        memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+        memory = memory_cycles(problem, epilogue, vector, per_sm)
         memory *= 1 + warm_up / band * (bands > 1)  # neighbouring bands read the same rows
         return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory)
 

@@ -52,7 +52,7 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
         tile, turns = shared(band)
         per_sm, steps = math.ceil(across * tile.splits / sms), turns * (band + warm_up)
         busy = max(per_sm * (steps * step + _ADDING_UP * conv.taps), (steps + turns) * cost.LOAD_LATENCY)
-        memory = cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+        memory = sliding.memory_cycles(problem, epilogue, vector, per_sm)
         return (
             cost.LAUNCH
             + cost.smooth_max(1.3 * busy, memory)

@@ -16,7 +16,7 @@ from ..matmul import cost
 from ..matmul.product import Product
 from ..strategy import Refusal
 from ..tensor import TMA_ALIGNMENT, Tensor, ceil_div, equal, is_multiple
-from .geometry import Axis, Geometry
+from .geometry import Geometry
 from .problem import Problem
 
 # With a stride, over its time for as many products without.
@@ -98,7 +98,7 @@ class Phased(Product):
 
     @property
     def most_taps(self) -> list[int]:
-        return [_most_taps(axis) for axis in self.conv.axes]
+        return [-(-axis.taps // axis.stride) for axis in self.conv.axes]
 
     @property
     def m(self) -> sympy.Expr:
@@ -122,13 +122,6 @@ class Phased(Product):
         vector = TMA_ALIGNMENT // self.dtype.itemsize
         return self.conv.channels_last and all(is_multiple(n, vector) for n in (self.conv.channels, self.n))
 
-    def without_tf32(self) -> "Phased":
-        return dataclasses.replace(self, tf32=False, conv=self.conv.without_tf32())
-
     def stock_cycles(self, epilogue: Epilogue) -> float:
         overhead = _CUDNN_DEPTHWISE_OVERHEAD if self.conv.depthwise else _CUDNN_OVERHEAD
         return cost.stock(self, epilogue) + (overhead - 1) * cost.vendor(self)
-
-
-def _most_taps(axis: Axis) -> int:
-    return -(-axis.taps // axis.stride)

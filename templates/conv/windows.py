@@ -29,4 +29,4 @@ def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
         found = [c for split in (False, True) for c in tensor_core.configs(problem, epilogue, _TILES, split)]
     else:
         found = tiled.configs(problem, epilogue)
-    return [dataclasses.replace(config, name=f"{NAME} {config.name.partition(' ')[2]}") for config in found]
+    return [dataclasses.replace(config, name=config.name_under(NAME)) for config in found]

@@ -161,7 +161,7 @@ def _may_loop(problem: Product, epilogue: Epilogue, direct: bool) -> bool:
     same = not direct or all(matrix.dtype == dtype for matrix in epilogue.tma_stores.values())
     narrow = not (epilogue.reduces or epilogue.reach > 64)
     # Each half of the tile keeps sums of its own, and there are registers for no more than one each.
-    narrow &= sum(len(column_sum.buffers) for column_sum in epilogue.sums) <= 1
+    narrow &= epilogue.running_sums <= 1
     return bool(epilogue.steps) and dtype.itemsize == 2 and same and narrow and not problem.second
 
 
