@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 import json
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import breakdown
 import measure
 import torch
 import triton
@@ -27,6 +29,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         "--cache", type=Path, metavar="DIR", help="keep the caches here (default: compile cold)"
     )
     options.add_argument("--report", action="store_true", help="print what was chosen")
+    options.add_argument("--profile", action="store_true", help="split our time by kind of kernel")
     options.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     return options
 
@@ -57,29 +60,32 @@ def run(workloads: Iterable[Workload], count: int, options: argparse.Namespace) 
             torch.compile(lambda x: x + 1)(torch.zeros(8, device="cuda"))
         for number, work in enumerate(workloads, 1):
             before = len(inductor_ext.report())
-            result = compare(work, sides, options.cache or Path(cold), options.rounds, f"[{number}/{count}]")
+            result = compare(work, sides, options.cache or Path(cold), options, f"[{number}/{count}]")
             decisions = inductor_ext.report()[before:]
             results.append({**result, "decisions": list(map(dataclasses.asdict, decisions))})
             print(f"\n{table(result)}", flush=True)
             if options.json:
                 options.json.write_text(json.dumps({**versions, **settings, "results": results}, indent=1))
+    if count > 1:
+        print(f"\n{summary(results)}")
     if options.report:
         print(f"\n{inductor_ext.report()}")
     if wrong := [result["name"] for result in results if not result["accurate"]]:
         sys.exit(f"Our error is more than twice eager's on: {', '.join(wrong)}")
 
 
-def compare(work: Workload, sides: list[str], caches: Path, rounds: int, position: str) -> dict[str, Any]:
+def compare(work: Workload, sides: list[str], caches: Path, options: argparse.Namespace, position: str) -> dict[str, Any]:
     def progress(step: str) -> None:
         print(f"{position} {work.name}: {step}", file=sys.stderr, flush=True)
 
     torch._dynamo.reset()
+    work.set_precision()
     exact, rivals, figures = measure.exact_result(work), {}, {}
     for side in sides:
         progress(side if side == "eager" else f"compiling {side}")
         rivals[side], figures[side] = measure.prepare(work, side, caches, exact)
     progress("timing")
-    for side, times in measure.time_in_turns(work, rivals, rounds).items():
+    for side, times in measure.time_in_turns(work, rivals, options.rounds).items():
         figures[side].gpu_us, figures[side].wall_us = times
     stock = [figures[side] for side in sides if side not in ("eager", "ours")]
     moved = [*work.args, *measure.tensors(rivals["eager"](*work.args))]
@@ -91,6 +97,7 @@ def compare(work: Workload, sides: list[str], caches: Path, rounds: int, positio
         "speedup": min(side.gpu_us for side in stock) / figures["ours"].gpu_us,
         "wall_speedup": min(side.wall_us for side in stock) / figures["ours"].wall_us,
         "accurate": figures["ours"].error <= 2 * figures["eager"].error,
+        "kinds": breakdown.by_kind(breakdown.calls(rivals["ours"], work.args)) if options.profile else {},
     }
 
 
@@ -112,4 +119,12 @@ def table(result: dict[str, Any]) -> str:
         )
     else:
         lines.append("  our error is more than twice eager's, so its time does not count")
-    return "\n".join(lines)
+    return "\n".join(lines + breakdown.table(result.get("kinds", {})))
+
+
+def summary(results: list[dict[str, Any]]) -> str:
+    if not all(result["accurate"] for result in results):
+        return "There is no mean, since some times do not count."
+    mean = statistics.geometric_mean(result["speedup"] for result in results)
+    worst = min(results, key=lambda result: result["speedup"])
+    return f"The geometric mean is {mean:.2f}x, and the worst {worst['speedup']:.2f}x: {worst['name']}."

@@ -14,6 +14,9 @@ Shape = tuple[int, ...]
 #: A model, and either the shape of one input or the size of its vocabulary.
 Built = tuple[torch.nn.Module, Shape | int]
 
+#: With "tf32", matmuls may round float32 too. PyTorch lets convolutions do so by default.
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "tf32": torch.float32}
+
 HELP = "a model of torchvision, timm or transformers, or one of blocks.py, such as blocks:unet"
 
 _LLAMA_1B = {
@@ -22,15 +25,44 @@ _LLAMA_1B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+_QWEN3_600M = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+}
+_PYTHIA_160M = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
 #: Models of transformers in other than their default size.
-_SIZED = {"llama_8_layers": ("llama", {**_LLAMA_1B, "num_hidden_layers": 8})}
+_SIZED = {
+    "llama_8_layers": ("llama", {**_LLAMA_1B, "num_hidden_layers": 8}),
+    "qwen3_8_layers": ("qwen3", {**_QWEN3_600M, "num_hidden_layers": 8}),
+    "pythia_160m": ("gpt_neox", {**_PYTHIA_160M, "num_hidden_layers": 12}),
+}
+_SEGMENTERS = ("segformer", "upernet")  # these are run with their head
+_SAMPLES = 160_000  # ten seconds of raw audio
+_DECODED = 64  # tokens that the decoder of an encoder-decoder gets
+_SEGMENTED = 512  # the side of an image for segmentation
 
 
 class Unknown(argparse.ArgumentTypeError):
     """No installed library has the model, or it takes an input that cannot be made up."""
 
 
+class _WithDecoder(torch.nn.Module):
+    """One pass through an encoder and its decoder."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("decoded", torch.randint(model.config.vocab_size, (1, _DECODED)))
+
+    def forward(self, x: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Any:
+        return self.model(x, attention_mask, decoder_input_ids=self.decoded.expand(len(x), -1))
+
+
 def _torchvision(library: Any, name: str) -> Callable[[], Built] | None:
+    if name in library.models.list_models(library.models.segmentation):
+        return lambda: (library.models.get_model(name, weights_backbone=None), (3, _SEGMENTED, _SEGMENTED))
     if name not in library.models.list_models(library.models):
         return None
     side = getattr(library.models.get_model_weights(name).DEFAULT.transforms(), "crop_size", [224])[0]
@@ -49,14 +81,31 @@ def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
     def build() -> Built:
         kind, sizes = _SIZED.get(name, (name, {}))
         config = library.AutoConfig.for_model(kind, use_cache=False, **sizes)
-        model = library.AutoModel.from_config(config)
-        if model.main_input_name == "pixel_values":
-            return model, (config.num_channels, config.image_size, config.image_size)
-        if model.main_input_name != "input_ids" or config.is_encoder_decoder:
-            raise Unknown(f"{name} needs more than token ids or an image as its input")
-        return model, config.vocab_size
+        segments = kind in _SEGMENTERS
+        model = (library.AutoModelForSemanticSegmentation if segments else library.AutoModel).from_config(config)
+        takes = _input_of(model.main_input_name, config, segments)
+        if takes is None:
+            raise Unknown(f"{name} needs more than token ids, an image or audio as its input")
+        return _WithDecoder(model) if config.is_encoder_decoder else model, takes
 
     return build if name in library.CONFIG_MAPPING or name in _SIZED else None
+
+
+def _input_of(kind: str, config: Any, segments: bool) -> Shape | int | None:
+    try:
+        match kind:
+            case "input_ids":
+                return int(config.vocab_size)
+            case "pixel_values":
+                side = _SEGMENTED if segments else config.image_size
+                return config.num_channels, side, side
+            case "input_features":
+                return config.num_mel_bins, 2 * config.max_source_positions
+            case "input_values":
+                return (config.max_length, config.num_mel_bins) if hasattr(config, "num_mel_bins") else (_SAMPLES,)
+    except AttributeError:
+        pass
+    return None
 
 
 def _blocks(library: Any, name: str) -> Callable[[], Built] | None:
@@ -92,8 +141,19 @@ def known(name: str) -> str:
 
 def _needs_a_mask(model: torch.nn.Module) -> bool:
     """Given none, a compiled encoder broadcasts one along the keys, which rules out fused attention."""
-    causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    causal = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {True}
     return not causal and list(inspect.signature(model.forward).parameters)[1:2] == ["attention_mask"]
+
+
+def _calibrate(model: torch.nn.Module, x: torch.Tensor) -> None:
+    """Gives batch norms the statistics of `x`. With those that they start with, float16 can overflow."""
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1
+    if norms:
+        # Another count of images than will be timed, or cuDNN would keep the kernels that it picks now.
+        model(torch.cat([x, -x[:1]]))
+    model.eval()
 
 
 def for_training(work: Workload, dtype: torch.dtype) -> Workload:
@@ -125,6 +185,27 @@ def workload(
     else:
         x = torch.randn(batch, *takes, device=device).to(dtype)
         x = x.contiguous(memory_format=layout) if x.dim() == 4 else x
+    if dtype == torch.float16:
+        _calibrate(model, x)
     masks = (torch.ones_like(x),) if isinstance(takes, int) and _needs_a_mask(model) else ()
     words = [name, "x".join(map(str, x.shape)), str(dtype).removeprefix("torch.")]
     return Workload(" ".join(words + ["channels first"] * channels_first), model, (x, *masks))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A model, and what it is run on."""
+
+    name: str
+    batch: int
+    dtype: str = "bfloat16"
+    tokens: int = 512
+    channels_first: bool = False
+
+    def workload(self, train: bool = False, device: str = "cuda") -> Workload:
+        dtype = DTYPES[self.dtype]
+        stored = torch.float32 if train else dtype
+        work = workload(self.name, self.batch, self.tokens, stored, device, self.channels_first)
+        if self.dtype == "tf32":
+            work = dataclasses.replace(work, name=work.name.replace("float32", "tf32"), tf32=True)
+        return for_training(work, dtype) if train else work

@@ -3,41 +3,53 @@
 python examples/speedup.py vit_b_16 convnext_tiny
 python examples/speedup.py timm:mixer_b16_224 transformers:bert --batch 8 32 --no-max-autotune
 python examples/speedup.py resnet50 --train --no-max-autotune
+python examples/speedup.py --suite audio --no-max-autotune --profile
+python examples/speedup.py --json docs/headline.json --chart headline.svg
 """
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 
 import benchmark
+import chart
 import models
-import torch
-from workload import Workload
+import suite
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = benchmark.parser(__doc__)
-    parser.add_argument("models", nargs="+", metavar="MODEL", type=models.known, help=models.HELP)
+    parser.add_argument("models", nargs="*", metavar="MODEL", type=models.known, help=models.HELP)
     parser.add_argument("--batch", type=benchmark.positive, nargs="+", default=[64], help="(default 64)")
     parser.add_argument(
         "--tokens", type=benchmark.positive, default=512, help="for text models (default 512)"
     )
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--dtype", choices=list(models.DTYPES), default="bfloat16")
     parser.add_argument("--channels-first", action="store_true", help="give images as NCHW (default: NHWC)")
     parser.add_argument("--train", action="store_true", help="time forward and backward, under autocast")
+    parser.add_argument(
+        "--suite", nargs="*", choices=list(suite.FAMILIES), help="these families of suite.py, or all of them"
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in --json's file")
     options = parser.parse_args(arguments)
-    cases = list(itertools.product(options.models, options.batch))
-    dtype = getattr(torch, options.dtype)
-    benchmark.require_gpu()
-
-    def make(name: str, batch: int) -> Workload:
-        stored = torch.float32 if options.train else dtype
-        work = models.workload(name, batch, options.tokens, stored, channels_first=options.channels_first)
-        return models.for_training(work, dtype) if options.train else work
-
-    try:
-        benchmark.run(itertools.starmap(make, cases), len(cases), options)
-    except models.Unknown as unknown:
-        parser.error(str(unknown))
+    runs = [
+        models.Run(name, batch, options.dtype, options.tokens, options.channels_first)
+        for name, batch in itertools.product(options.models, options.batch)
+    ]
+    if options.suite is not None:
+        runs += [run for family in options.suite or suite.FAMILIES for run in suite.FAMILIES[family]]
+    if options.chart and not (options.json and (runs or options.json.is_file())):
+        parser.error("--chart needs --json, with models to time or with a file that exists")
+    if not (runs or options.chart):
+        parser.error("name a model, or give --suite")
+    if runs:
+        benchmark.require_gpu()
+        try:
+            benchmark.run((run.workload(options.train) for run in runs), len(runs), options)
+        except models.Unknown as unknown:
+            parser.error(str(unknown))
+    if options.chart:
+        chart.draw(options.json, options.chart)
 
 
 if __name__ == "__main__":

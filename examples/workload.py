@@ -22,6 +22,8 @@ class Workload:
     """The same function for float64 arguments, if `fn` does not take those."""
     autocast: torch.dtype | None = None
     """If it is given, `fn` is a float32 model, and a call is its forward and backward pass in this dtype."""
+    tf32: bool = False
+    """Whether its matmuls may round float32."""
 
     @property
     def args(self) -> tuple[torch.Tensor, ...]:
@@ -30,6 +32,10 @@ class Workload:
     def call_of(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """What is timed, given `self.fn` or a compiled form of it."""
         return fn if self.autocast is None else functools.partial(gradients, fn, self.autocast)
+
+    def set_precision(self) -> None:
+        """For the process, since compiled code is guarded by it."""
+        torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
 
 
 @torch.enable_grad()

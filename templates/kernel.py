@@ -94,6 +94,7 @@ class TemplateKernel(TileKernel):
         prologue: Prologue | None = None,
     ) -> None:
         self.problem, self._prologue = config.problem or problem, prologue or problem.prologue
+        self._flops = 2 * problem.products
         self._wide = not self._fits_32_bits(epilogue)
         constants = {**config.constants, "INDEX": self.index_dtype}
         options = {"launch_pdl": config.overlaps, "maxnreg": config.registers}
@@ -144,6 +145,11 @@ class TemplateKernel(TileKernel):
 
     def gen_common_triton_imports(self) -> str:
         return super().gen_common_triton_imports() + _IMPORTS + _GLUON_IMPORTS * self.config.gluon
+
+    def inductor_meta_common(self) -> dict[str, Any]:
+        """PyTorch's profiler shows this count with each launch."""
+        flops = {"kernel_flop": int(self._flops)} if self._flops.is_number else {}
+        return super().inductor_meta_common() | flops
 
     def jit_lines(self) -> str:
         # Inductor names a kernel after the decorator that it finds in the text, so a comment keeps that.

@@ -44,6 +44,10 @@ class Problem(Protocol):
         """How many products are summed into one element."""
 
     @property
+    def products(self) -> sympy.Expr:
+        """All its multiply-adds."""
+
+    @property
     def weights(self) -> "Tensor":
         """The operand that a model would read from memory rather than from the L2 cache."""
 

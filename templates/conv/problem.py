@@ -92,8 +92,7 @@ class Problem(Product):
         """cuDNN is further from the GPU's limits than cuBLAS is."""
         ideal = cost.vendor(self) - cost.LAUNCH
         if self.depthwise:
-            products = hint(sympy.prod(self.output.size) * self.k)
-            real = 1.25 * cost.smooth_max(ideal, products / (_DEPTHWISE_RATE * self.device.sms))
+            real = 1.25 * cost.smooth_max(ideal, hint(self.products) / (_DEPTHWISE_RATE * self.device.sms))
         elif self.channels * self.dtype.itemsize % TMA_ALIGNMENT:  # it pads them first
             real = 2 * ideal
         else:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import sympy
+
 from ..device import REGISTERS
 from ..epilogue import Epilogue
 from ..prologue import Prologue
@@ -36,6 +38,10 @@ class Chain(Problem):
     def inputs(self) -> dict[str, Tensor]:
         own = {f"{name}2": operand for name, operand in super().inputs.items() if name != "A"}
         return {**self.first.inputs, **own}
+
+    @property
+    def products(self) -> sympy.Expr:
+        return self.first.products + super().products
 
 
 def configs(problem: Chain, epilogue: Epilogue) -> list[Config]:

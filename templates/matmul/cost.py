@@ -176,8 +176,7 @@ def straddling(problem: "Product", tile: Tile, copies_ahead: bool) -> float:
 
 def vendor(problem: "Product", share: float = 1) -> float:
     """The vendor's kernel, at this share of the peak rate."""
-    products = hint(sympy.prod(problem.output.size) * problem.k) * problem.factors
-    arithmetic = products / (problem.device.sms * share * peak_rate(problem))
+    arithmetic = hint(problem.products) / (problem.device.sms * share * peak_rate(problem))
     ideal = smooth_max(arithmetic, traffic(problem, problem.output.dtype.itemsize))
     return LAUNCH + _VENDORS_START + _VENDORS_OVERHEAD * ideal
 

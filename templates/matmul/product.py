@@ -82,6 +82,10 @@ class Product(abc.ABC):
         return self.k
 
     @property
+    def products(self) -> sympy.Expr:
+        return sympy.prod(self.output.size) * self.k * self.factors
+
+    @property
     def dtype(self) -> torch.dtype:
         """In which the operands are multiplied."""
         return self.output.dtype

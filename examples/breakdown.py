@@ -1,0 +1,136 @@
+"""Splits a compiled function's time on the GPU by kind of kernel, and sets each kernel against its limit.
+
+A kernel's limit is the time for its arithmetic or for its operands' bytes, whichever is longer, at the rates
+that a large matmul and a large copy reach on this GPU. One that finds its operands in L2, or reads only a part
+of them, can beat that. Its own time is then its limit.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import measure
+import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+KINDS = ("ours", "vendor", "attention", "unfused")
+
+_MARK = "spin_kernel"  # what torch.cuda._sleep launches
+_SIDE = 8192  # of the matrices that show the GPU's rates
+
+
+@dataclasses.dataclass
+class Call:
+    name: str
+    kind: str
+    flops: int
+    bytes: int
+    dtype: str
+    us: float = 0
+    limit_us: float = 0
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each call of ATen or of a Triton kernel that compiled code makes, and then calls `mark`."""
+
+    def __init__(self, mark: Callable[[], object]) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._mark = mark
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if not op.is_view and (tensors := measure.tensors([args, result])):
+            count, flops = flop_registry.get(op.overloadpacket), 0
+            if count:
+                flops = count(*args, **kwargs or {}, out_val=result)
+            kind = "attention" if "attention" in str(op) else "vendor" if count else "unfused"
+            causal = (it.name == "is_causal" and value for it, value in zip(op._schema.arguments, args, strict=False))
+            self._note(str(op), kind, flops // (2 if any(causal) else 1), tensors)
+        return result
+
+    def record(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        launch = CachingAutotuner.run
+
+        def run(kernel: Any, *arguments: Any, **named: Any) -> None:
+            launch(kernel, *arguments, **named)
+            name, facts = kernel.inductor_meta["kernel_name"], kernel.inductor_meta
+            kind = "ours" if name.startswith("triton_tem") else "unfused"
+            self._note(name, kind, facts.get("kernel_flop", 0), measure.tensors(arguments))
+
+        with mock.patch.object(CachingAutotuner, "run", run), self:
+            fn(*args)
+
+    def _note(self, name: str, kind: str, flops: int, tensors: Sequence[torch.Tensor]) -> None:
+        sizes = {t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors}
+        dtype = "float32" if all(t.dtype == torch.float32 for t in tensors[:2]) else "bfloat16"
+        self.calls.append(Call(name, kind, flops, sum(sizes.values()), dtype))
+        self._mark()
+
+
+def calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[Call]:
+    """Those of one run that took time on the GPU, in order."""
+    recorder = Recorder(functools.partial(torch.cuda._sleep, 0))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        recorder.record(fn, args)
+        torch.cuda.synchronize()
+    for call, us in zip(recorder.calls, _between_marks(profile.events()), strict=True):
+        arithmetic = call.flops and call.flops / _flops_per_us(call.dtype, torch.get_float32_matmul_precision())
+        call.us, call.limit_us = us, min(us, max(arithmetic, call.bytes / _bytes_per_us()))
+    return [call for call in recorder.calls if call.us]
+
+
+def _between_marks(events: Sequence[Any]) -> Iterator[float]:
+    on_gpu, total = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA], 0.0
+    for event in sorted(on_gpu, key=lambda event: event.time_range.start):
+        if _MARK in event.name:
+            yield total
+        total = 0 if _MARK in event.name else total + event.device_time
+
+
+@functools.cache
+def _flops_per_us(dtype: str, precision: str) -> float:
+    """`precision` is PyTorch's setting, on which the rate in float32 depends."""
+    a = torch.randn(_SIDE, _SIDE, dtype=getattr(torch, dtype), device="cuda")
+    return 2 * _SIDE**3 / _fastest_us(lambda: a @ a.T)
+
+
+@functools.cache
+def _bytes_per_us() -> float:
+    a = torch.randn(_SIDE, _SIDE, device="cuda")
+    return 2 * a.nbytes / _fastest_us(a.clone)
+
+
+def _fastest_us(launch: Callable[[], object]) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+    for event in events:
+        launch()
+        event.record()
+    torch.cuda.synchronize()
+    return 1000 * float(min(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)))
+
+
+def by_kind(made: Sequence[Call]) -> dict[str, dict[str, float]]:
+    groups = {kind: [call for call in made if call.kind == kind] for kind in KINDS}
+    return {
+        kind: {"calls": len(its), "us": sum(c.us for c in its), "limit_us": sum(c.limit_us for c in its)}
+        for kind, its in groups.items()
+        if its
+    }
+
+
+def table(kinds: Mapping[str, Mapping[str, float]]) -> list[str]:
+    total = sum(kind["us"] for kind in kinds.values())
+    return [
+        f"  {name:12}{kind['us'] / total:5.0%} of our time, in {kind['calls']} calls, "
+        f"at {kind['limit_us'] / kind['us']:.0%} of their limit"
+        for name, kind in kinds.items()
+    ]

@@ -1,0 +1,42 @@
+"""The models over which the headline is taken, by family."""
+
+from models import Run
+
+FAMILIES = {
+    "cnn": [
+        Run("resnet50", 64),
+        Run("convnext_tiny", 64),
+        Run("resnet18", 128, "tf32", channels_first=True),
+        Run("inception_v3", 32, "float16", channels_first=True),
+        Run("regnet_y_800mf", 128, "float16"),
+        Run("timm:mobilenetv4_conv_small", 256),
+    ],
+    "vit": [
+        Run("vit_b_16", 64),
+        Run("swin_t", 64),
+        Run("timm:deit_small_patch16_224", 8, "float16", channels_first=True),
+        Run("transformers:clip_vision_model", 64, "tf32", channels_first=True),
+    ],
+    "encoder": [
+        Run("transformers:bert", 32),
+        Run("transformers:distilbert", 64, "float16", tokens=128),
+        Run("transformers:modernbert", 8),
+        Run("transformers:t5", 32, tokens=256),
+    ],
+    "decoder": [
+        Run("llama_8_layers", 4, tokens=2048),
+        Run("qwen3_8_layers", 8, tokens=1024),
+        Run("pythia_160m", 8, "float16", tokens=1024),
+        Run("transformers:opt", 8, "float16", tokens=1),
+    ],
+    "audio": [
+        Run("transformers:whisper", 16, "float16", channels_first=True),
+        Run("transformers:wav2vec2", 8, "float16", channels_first=True),
+        Run("transformers:audio-spectrogram-transformer", 8, channels_first=True),
+    ],
+    "segmentation": [
+        Run("deeplabv3_resnet50", 8, "float16"),
+        Run("lraspp_mobilenet_v3_large", 16, channels_first=True),
+        Run("transformers:segformer", 16, channels_first=True),
+    ],
+}
