@@ -74,7 +74,9 @@ def run(workloads: Iterable[Workload], count: int, options: argparse.Namespace) 
         sys.exit(f"Our error is more than twice eager's on: {', '.join(wrong)}")
 
 
-def compare(work: Workload, sides: list[str], caches: Path, options: argparse.Namespace, position: str) -> dict[str, Any]:
+def compare(
+    work: Workload, sides: list[str], caches: Path, options: argparse.Namespace, position: str
+) -> dict[str, Any]:
     def progress(step: str) -> None:
         print(f"{position} {work.name}: {step}", file=sys.stderr, flush=True)
 

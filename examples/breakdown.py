@@ -1,12 +1,13 @@
 """Splits a compiled function's time on the GPU by kind of kernel, and sets each kernel against its limit.
 
 A kernel's limit is the time for its arithmetic or for its operands' bytes, whichever is longer, at the rates
-that a large matmul and a large copy reach on this GPU. One that finds its operands in L2, or reads only a part
-of them, can beat that. Its own time is then its limit.
+that a large matmul and a large copy reach on this GPU. One that finds its operands in L2, or reads only a
+part of them, can beat that. Its own time is then its limit.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -53,7 +54,10 @@ class Recorder(TorchDispatchMode):
             if count:
                 flops = count(*args, **kwargs or {}, out_val=result)
             kind = "attention" if "attention" in str(op) else "vendor" if count else "unfused"
-            causal = (it.name == "is_causal" and value for it, value in zip(op._schema.arguments, args, strict=False))
+            causal = (
+                it.name == "is_causal" and value
+                for it, value in zip(op._schema.arguments, args, strict=False)
+            )
             self._note(str(op), kind, flops // (2 if any(causal) else 1), tensors)
         return result
 
@@ -83,7 +87,9 @@ def calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[Call]:
         recorder.record(fn, args)
         torch.cuda.synchronize()
     for call, us in zip(recorder.calls, _between_marks(profile.events()), strict=True):
-        arithmetic = call.flops and call.flops / _flops_per_us(call.dtype, torch.get_float32_matmul_precision())
+        arithmetic = call.flops and call.flops / _flops_per_us(
+            call.dtype, torch.get_float32_matmul_precision()
+        )
         call.us, call.limit_us = us, min(us, max(arithmetic, call.bytes / _bytes_per_us()))
     return [call for call in recorder.calls if call.us]
 
@@ -115,7 +121,7 @@ def _fastest_us(launch: Callable[[], object]) -> float:
         launch()
         event.record()
     torch.cuda.synchronize()
-    return 1000 * float(min(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)))
+    return 1000 * float(min(start.elapsed_time(end) for start, end in itertools.pairwise(events)))
 
 
 def by_kind(made: Sequence[Call]) -> dict[str, dict[str, float]]:

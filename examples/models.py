@@ -15,7 +15,12 @@ Shape = tuple[int, ...]
 Built = tuple[torch.nn.Module, Shape | int]
 
 #: With "tf32", matmuls may round float32 too. PyTorch lets convolutions do so by default.
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "tf32": torch.float32}
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "tf32": torch.float32,
+}
 
 HELP = "a model of torchvision, timm or transformers, or one of blocks.py, such as blocks:unet"
 
@@ -82,7 +87,9 @@ def _transformers(library: Any, name: str) -> Callable[[], Built] | None:
         kind, sizes = _SIZED.get(name, (name, {}))
         config = library.AutoConfig.for_model(kind, use_cache=False, **sizes)
         segments = kind in _SEGMENTERS
-        model = (library.AutoModelForSemanticSegmentation if segments else library.AutoModel).from_config(config)
+        model = (library.AutoModelForSemanticSegmentation if segments else library.AutoModel).from_config(
+            config
+        )
         takes = _input_of(model.main_input_name, config, segments)
         if takes is None:
             raise Unknown(f"{name} needs more than token ids, an image or audio as its input")
@@ -102,7 +109,11 @@ def _input_of(kind: str, config: Any, segments: bool) -> Shape | int | None:
             case "input_features":
                 return config.num_mel_bins, 2 * config.max_source_positions
             case "input_values":
-                return (config.max_length, config.num_mel_bins) if hasattr(config, "num_mel_bins") else (_SAMPLES,)
+                return (
+                    (config.max_length, config.num_mel_bins)
+                    if hasattr(config, "num_mel_bins")
+                    else (_SAMPLES,)
+                )
     except AttributeError:
         pass
     return None

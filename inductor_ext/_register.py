@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch._inductor import decomposition
+from torch._inductor import compile_fx, decomposition
 from torch._inductor import lowering as stock_lowering
 from torch._inductor.codegen import common
 from torch._inductor.codegen.triton import TritonScheduling
@@ -18,7 +18,7 @@ from torch._inductor.pattern_matcher import register_graph_pattern, register_low
 from torch._inductor.scheduler import Scheduler
 
 from . import _cache, lowering, select
-from .lowering.fallback import guarded
+from .lowering.fallback import guarded, guarded_rewrite
 
 
 @functools.cache
@@ -27,11 +27,14 @@ def register() -> None:
         _put_lowering_first(op, lower)
     for op, keep in lowering.KEPT_WHOLE.items():
         _skip_decomposition(op, keep)
+    for op, route in lowering.REROUTED.items():
+        _reroute(op, route)
     decomposition.fast_random_decomps.cache_clear()
     for pattern, applies, lower in lowering.REWRITES:
         register_lowering_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(lower)
     for pattern, applies, change in lowering.GRAPH_REWRITES:
         register_graph_pattern(pattern, applies, pass_dict=post_grad.pass_patterns[1])(change)
+    _rewrite_before_tracing()
     _select_after_stock_fusion()
     _amend_stocks_kernels()
     _correct_the_peak_estimate()
@@ -52,7 +55,7 @@ def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
 
 def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
     """A decomposed op never reaches a lowering, so leave it whole where `keep` says so."""
-    decompose = decomposition.decompositions[op]
+    decompose = decomposition.decompositions.get(op, lambda *_, **__: NotImplemented)
 
     def unless_kept(*args: Any, **kwargs: Any) -> Any:
         return NotImplemented if keep(*args, **kwargs) else decompose(*args, **kwargs)
@@ -67,6 +70,27 @@ def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
             if not keep(x, *args, **kwargs):
                 return early(x, *args, **kwargs)
             return op._op_dk(DispatchKey.Autograd, x, *args, **kwargs)
+
+
+def _reroute(op: Any, route: Callable[..., Any]) -> None:
+    stock = op.py_kernels.pop(DispatchKey.CompositeImplicitAutograd)
+
+    @op.py_impl(DispatchKey.CompositeImplicitAutograd)
+    def rerouted(*args: Any) -> Any:
+        return stock(*args) if (result := route(*args)) is NotImplemented else result
+
+
+def _rewrite_before_tracing() -> None:
+    """`pre_grad_custom_pass` would do, but it is one slot that users overwrite."""
+    stock = compile_fx.pre_grad_passes
+
+    @functools.wraps(stock)
+    def passes(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
+        for rewrite in lowering.EARLY_REWRITES:
+            guarded_rewrite(rewrite, module.graph)
+        return stock(module, *args, **kwargs)
+
+    compile_fx.pre_grad_passes = passes
 
 
 def _select_after_stock_fusion() -> None:

@@ -5,11 +5,27 @@ from typing import Any
 
 from inductor_ext.select import Rewrite
 
-from . import activation, conv, conv_backward, eight_bit, group_norm, grouped, linspace, mm, shrink, special
+from . import (
+    activation,
+    cat,
+    conv,
+    conv_backward,
+    eight_bit,
+    group_norm,
+    grouped,
+    linspace,
+    mm,
+    pooling,
+    shrink,
+    special,
+    upsample,
+)
 from .rewrites import activation as decomposed_activation
 from .rewrites import (
+    attention,
     bias,
     columns,
+    conv1d,
     gate,
     gradient_layout,
     heads,
@@ -17,6 +33,7 @@ from .rewrites import (
     norm,
     residual,
     rotary,
+    shared_heads,
     siblings,
     tables,
     weights,
@@ -25,6 +42,7 @@ from .rewrites import (
 #: Each is called with the lowering that it replaces, then the op's arguments.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     **activation.LOWERINGS,
+    **cat.LOWERINGS,
     **conv.LOWERINGS,
     **conv_backward.LOWERINGS,
     **eight_bit.LOWERINGS,
@@ -33,10 +51,12 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **grouped.LOWERINGS,
     **linspace.LOWERINGS,
     **mm.LOWERINGS,
+    **pooling.LOWERINGS,
     **residual.LOWERINGS,
     **shrink.LOWERINGS,
     **special.LOWERINGS,
     **tables.LOWERINGS,
+    **upsample.LOWERINGS,
 }
 
 #: Ops that stock decomposes, with the test of their arguments under which they must reach us whole.
@@ -44,13 +64,20 @@ KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
     **group_norm.KEPT_WHOLE,
     **linspace.KEPT_WHOLE,
     **shrink.KEPT_WHOLE,
+    **upsample.KEPT_WHOLE,
 }
+
+#: Overloads that stock decomposes itself, each with a call of the one that we keep whole, or NotImplemented.
+REROUTED: dict[Any, Callable[..., Any]] = {**upsample.REROUTED}
 
 #: (pattern, test of a match, lowering of a match)
 REWRITES = [*decomposed_activation.REWRITES]
 
 #: (pattern, test of a match, change to the graph)
-GRAPH_REWRITES = [*gradient_layout.GRAPH_REWRITES]
+GRAPH_REWRITES = [*gradient_layout.GRAPH_REWRITES, *shared_heads.GRAPH_REWRITES]
+
+#: Changes to Dynamo's graph, before it is traced into ATen ops.
+EARLY_REWRITES = [attention.rewrite, conv1d.rewrite]
 
 #: Each works on what those before it have left.
 MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden, columns, bias)

@@ -8,7 +8,6 @@ Ours is slower if either side has its channels first, and the layouts are known 
 So it is kept whole until then, and either decomposition is traced and lowered in its place.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,10 +24,11 @@ from torch.utils._pytree import tree_map_only
 from inductor_ext import _target
 from inductor_ext.templates.parts.maths import HALVES
 
+from .rewrites import uses
+
 _OP = torch.ops.aten.native_group_norm.default
 
 _LEAST_ELEMENTS = 1 << 24
-_MOST_BETWEEN = 24  # nodes on the way to the next convolution
 # Rows of pixels are summed about their first value. Cancellation loses at most a factor of a run's length.
 _SHORTEST_RUN, _BEST_RUN, _LONGEST_RUN = 32, 256, 1024
 
@@ -83,27 +83,8 @@ def _reads_channels_last(x: ir.TensorBox) -> bool:
     return bool(whole) and all(innermost(buffer) == 1 for buffer in whole)
 
 
-def _feeds_channels_last(node: torch.fx.Node) -> bool:
-    """Whether the result reaches nothing but channels-last convolutions, through a few pointwise ops."""
-    pending, seen = [node], set[torch.fx.Node]()
-    while pending and len(seen) <= _MOST_BETWEEN:
-        seen.add(value := pending.pop())
-        for user in value.users:
-            if _is_pointwise(user):
-                pending += [user] * (user not in seen)
-            elif user.target is not torch.ops.aten.convolution.default or user.args[0] is not value:
-                return False
-    return V.graph.layout_opt and not pending
-
-
-def _is_pointwise(node: torch.fx.Node) -> bool:
-    plain = operator.getitem, torch.ops.prims.convert_element_type.default
-    activation = hasattr(node.target, "_inductor_lowering_function")  # one that a pattern has replaced
-    return node.target in plain or activation or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _lower(stock: Callable[..., Any], x: ir.TensorBox, weight: Any, bias: Any, *sizes: Any) -> Any:
-    suits = _reads_channels_last(x) and _feeds_channels_last(V.graph.current_node)
+    suits = _reads_channels_last(x) and uses.feeds_channels_last(V.graph.current_node)
     decompose = _by_runs if suits else decomposition_table[_OP]
     examples = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], V.graph.current_node.args[:3])
     with V.fake_mode:

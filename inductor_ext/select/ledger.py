@@ -33,6 +33,8 @@ class Ledger:
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
     """By the name of the output buffer."""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
+    apart: set[str] = dataclasses.field(default_factory=set)
+    """The buffers that stock's scheduler must not fuse, but we may."""
 
 
 _ledgers: "weakref.WeakKeyDictionary[Any, Ledger]" = weakref.WeakKeyDictionary()
@@ -43,7 +45,27 @@ def _current() -> Ledger:
 
 
 def take() -> Ledger:
-    return _ledgers.pop(V.graph, Ledger())
+    """For when stock has fused all that it will."""
+    book = _ledgers.pop(V.graph, Ledger())
+    V.graph.no_fuse_buffer_names -= book.apart
+    return book
+
+
+def keep_apart(name: str) -> None:
+    if name not in V.graph.no_fuse_buffer_names:
+        V.graph.no_fuse_buffer_names.add(name)
+        _current().apart.add(name)
+
+
+def follows_an_entry(x: ir.IRNode) -> bool:
+    """Whether it is pointwise code that reads the result of an op that has been entered, of its own size."""
+    while isinstance(x, ir.MutableBox):
+        x = x.data
+    code = x.data if isinstance(x, ir.ComputedBuffer) else x
+    return isinstance(code, ir.Pointwise) and any(
+        name in _current().entries and list(V.graph.get_buffer(name).get_size()) == list(code.get_size())
+        for name in code.get_read_names()
+    )
 
 
 def enter(result: Any, entry: Entry) -> None:

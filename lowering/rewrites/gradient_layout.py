@@ -20,22 +20,17 @@ from . import uses
 
 aten = torch.ops.aten
 
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def _is_channels_last(node: Node) -> bool:
-    value = node.meta["val"]
-    return torch._prims_common.suggest_memory_format(value) == _FORMATS.get(value.dim())
-
 
 def _needs_a_copy(match: Match) -> bool:
     grad, x = match.args[:2]
-    return _target.serves(x.meta["val"].device) and _is_channels_last(x) and not _is_channels_last(grad)
+    return (
+        _target.serves(x.meta["val"].device) and uses.is_channels_last(x) and not uses.is_channels_last(grad)
+    )
 
 
 def _put_channels_last(match: Match, grad: Node, *_: object) -> None:
     graph, value = match.graph, grad.meta["val"]
-    layout = _FORMATS[value.dim()]
+    layout = uses.CHANNELS_LAST[value.dim()]
     # With the bias's gradient among its readers, the first order is never stored.
     readers = [
         user for user in grad.users if user is match.output_node() or user.target is aten.sum.dim_IntList

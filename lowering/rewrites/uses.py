@@ -1,5 +1,6 @@
 """Looks ahead in the graph from the node that is being lowered."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.fx import Node
 from inductor_ext import _target
 
 _SAME_VALUES = (torch.ops.aten.clone.default, torch.ops.prims.convert_element_type.default)
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_MOST_BETWEEN = 24  # nodes on the way to the next convolution
 
 
 def node_of(op: Any, result: Any) -> Node | None:
@@ -27,3 +30,39 @@ def consumers(node: Node) -> Iterator[Node]:
             yield from consumers(user)
         else:
             yield user
+
+
+def is_channels_last(node: Node) -> bool:
+    value = node.meta["val"]
+    return torch._prims_common.suggest_memory_format(value) == CHANNELS_LAST.get(value.dim())
+
+
+def feeds_channels_last(node: Node) -> bool:
+    """Whether the result reaches nothing but channels-last convolutions, through a few pointwise ops."""
+    pending, seen = [node], set[Node]()
+    while pending and len(seen) <= _MOST_BETWEEN:
+        seen.add(value := pending.pop())
+        for user in value.users:
+            if _is_pointwise(user):
+                pending += [user] * (user not in seen)
+            elif not _convolves(user, value):
+                return False
+    return V.graph.layout_opt and not pending
+
+
+def _is_pointwise(node: Node) -> bool:
+    plain = operator.getitem, torch.ops.prims.convert_element_type.default
+    activation = hasattr(node.target, "_inductor_lowering_function")  # one that a pattern has replaced
+    return node.target in plain or activation or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def ends_in_channels_last(node: Node) -> bool:
+    """Whether a channels-last convolution reads it as it is, or as a part of a concatenation."""
+    return V.graph.layout_opt and any(
+        ends_in_channels_last(user) if user.target is torch.ops.aten.cat.default else _convolves(user, node)
+        for user in node.users
+    )
+
+
+def _convolves(user: Node, value: Node) -> bool:
+    return user.target is torch.ops.aten.convolution.default and user.args[0] is value

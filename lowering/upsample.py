@@ -1,0 +1,113 @@
+"""Bilinear resizing, as one pointwise op.
+
+Stock's decomposition is too long for Inductor to keep in one kernel, so it may store parts in float32 at the
+size of the result. It also runs the code before it again for each of the four neighbours.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._inductor import ir
+from torch._inductor.lowering import clone
+from torch._inductor.virtualized import V, ops
+
+from inductor_ext import _target
+from inductor_ext.templates.parts.maths import HALVES
+
+from .rewrites import uses
+
+_OP = torch.ops.aten.upsample_bilinear2d
+
+_LARGE = 1 << 22  # elements of the result. A smaller one gains nothing, and stock's form may save a launch.
+_STEEP = 4  # times as many rows, from which it pays to store the widened rows first
+_VECTOR = 8  # channels
+
+Load = Callable[[Sequence[sympy.Expr]], Any]
+
+
+def _suits(x: torch.Tensor, size: Sequence[int], *_: Any, **__: Any) -> bool:
+    return (
+        _target.serves(x.device)
+        and not x.requires_grad
+        and x.dtype in (*HALVES, torch.float32)
+        and x.dim() == 4
+        and len(size) == 2
+        and all(isinstance(n, int) and n > 0 for n in (*x.shape, *size))
+        and x.shape[0] * x.shape[1] * size[0] * size[1] >= _LARGE
+        and size[0] * size[1] >= x.shape[2] * x.shape[3]
+    )
+
+
+def _by_size(x: torch.Tensor, size: Any, align_corners: bool, factors: Any) -> Any:
+    if x.dim() == 4 and _suits(x, size := upsample_compute_output_size(x.shape, size, factors)):
+        return _OP.default(x, size, align_corners, *factors or ())
+    return NotImplemented
+
+
+def _along(axis: int, load: Load, before: int, after: int, align_corners: bool, factor: float | None) -> Load:
+    """Interpolates in float32, by eager's formula."""
+    scale = (before - 1) / max(after - 1, 1) if align_corners else 1 / factor if factor else before / after
+
+    def number(value: float) -> Any:
+        return ops.constant(value, torch.float32)
+
+    def interpolate(index: Sequence[sympy.Expr]) -> Any:
+        at = ops.to_dtype(ops.index_expr(index[axis], torch.int32), torch.float32)
+        if align_corners:
+            at = at * number(scale)
+        else:
+            at = ops.maximum((at + number(0.5)) * number(scale) - number(0.5), number(0))
+        first, last = ops.to_dtype(at, torch.int32), ops.constant(before - 1, torch.int32)
+        share = at - ops.to_dtype(first, torch.float32)
+        places = (ops.minimum(place, last) for place in (first, first + ops.constant(1, torch.int32)))
+        low, high = (
+            load([*index[:axis], ops.indirect_indexing(place, before, False, False), *index[axis + 1 :]])
+            for place in places
+        )
+        return (number(1) - share) * low + share * high
+
+    return interpolate
+
+
+def _lower(
+    stock: Callable[..., Any],
+    x: ir.TensorBox,
+    size: Sequence[int],
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Any:
+    node = V.graph.current_node
+    if not _suits(node.args[0].meta["val"], size):
+        return stock(x, size, align_corners, scales_h, scales_w)
+    images, channels, height, width = x.get_size()
+    if [height, width] == list(size):
+        return clone(x)
+    x.realize()
+    device, dtype, stored = x.get_device(), x.get_dtype(), x.make_loader()
+    rows = _along(
+        3, lambda at: ops.to_dtype(stored(at), torch.float32), int(width), size[1], align_corners, scales_w
+    )
+    last = uses.ends_in_channels_last(node) or uses.is_channels_last(node)
+    # Unless the channels make a vector, each of the four loads would be a gather.
+    if size[0] >= _STEEP * height and not (last and channels % _VECTOR == 0):
+        widened = ir.Pointwise.create(
+            device=device, dtype=torch.float32, inner_fn=rows, ranges=[images, channels, height, size[1]]
+        )
+        order = ir.NHWC_STRIDE_ORDER if last else [3, 2, 1, 0]
+        rows = ir.ExternKernel.require_stride_order(widened, order).make_loader()
+    pixel = _along(2, rows, int(height), size[0], align_corners, scales_h)
+    return ir.Pointwise.create(
+        device=device,
+        dtype=dtype,
+        inner_fn=lambda at: ops.to_dtype(pixel(at), dtype),
+        ranges=[images, channels, *size],
+    )
+
+
+LOWERINGS = {_OP.default: _lower}
+KEPT_WHOLE = {_OP.default: _suits}
+REROUTED = {_OP.vec: _by_size}

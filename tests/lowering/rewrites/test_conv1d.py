@@ -1,0 +1,38 @@
+import pytest
+import torch.nn.functional as F
+from support import matches_eager, meta, quarters
+
+import inductor_ext
+from inductor_ext import testing
+from inductor_ext.lowering.rewrites import conv1d
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"padding": (2,), "dilation": 2, "groups": 2}])
+def test_the_result_and_its_strides_are_eagers(options, monkeypatch):
+    monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 1)
+
+    def fn(x, w, bias):
+        y = F.conv1d(x, w, bias, **options)
+        return y.relu(), y.as_strided((5,), (3,), 1).clone()
+
+    channels = 32 * options.get("groups", 1)
+    (made,) = matches_eager(fn, lambda: (quarters(2, channels, 21), quarters(64, 32, 3), quarters(64)))
+    assert made.problem.startswith(f"2x{channels}x1x21")
+
+
+@pytest.mark.parametrize(
+    ("weight", "options", "rewritten"),
+    [
+        ((64, 64, 3), {}, True),
+        ((64, 1, 3), {"groups": 64}, False),
+        ((64, 64, 1), {}, False),
+        ((64, 64, 3), {"padding": "same"}, False),
+    ],
+)
+def test_which_ones_become_a_row(weight, options, rewritten):
+    def fn(x, w):
+        return F.conv1d(x, w, **options)
+
+    with inductor_ext.config.patch(mode="force"):
+        testing.generated_code(fn, meta(8, 64, 500), meta(*weight))
+    assert inductor_ext.report()[-1].problem.startswith("8x64x1x500") == rewritten

@@ -1,0 +1,31 @@
+import torch.nn.functional as F
+from convolutions import channels_last
+from support import decisions, launches, matches_eager, meta, quarters
+from torch._inductor import config as inductor_config
+
+from inductor_ext import config, testing
+from inductor_ext.lowering import pooling
+
+
+def squeeze_and_excite(x, w):
+    y = F.conv2d(x, w).relu()
+    return y * y.mean((2, 3), keepdim=True)
+
+
+@inductor_config.patch(force_layout_optimization=True)
+def test_matches_eager(monkeypatch):
+    monkeypatch.setattr(pooling, "_LARGE", 1)
+    (made,) = matches_eager(
+        squeeze_and_excite, lambda: (channels_last(quarters(2, 8, 4, 4)), quarters(8, 8, 1, 1))
+    )
+    assert made.fused == ("relu",)
+
+
+@inductor_config.patch(force_layout_optimization=True)
+def test_the_activation_runs_in_the_convolution_and_not_in_the_mean():
+    with config.patch(mode="force"), decisions() as made:
+        code = testing.generated_code(
+            squeeze_and_excite, channels_last(meta(64, 64, 28, 28)), meta(64, 64, 1, 1)
+        )
+    assert made[0].fused == ("relu",)
+    assert launches(code)[:2] == ["template", "reduction"]

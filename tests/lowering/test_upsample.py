@@ -1,0 +1,44 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from convolutions import channels_last
+from support import DEVICE, assert_same, compiled, f16, f32, launches, meta
+
+from inductor_ext import testing
+from inductor_ext.lowering import upsample
+
+
+@pytest.mark.parametrize("dtype", [f16, f32])
+@pytest.mark.parametrize(
+    ("size", "last", "options"),
+    [
+        ((2, 3, 5, 4), False, {"size": (11, 9)}),
+        ((2, 3, 3, 4), False, {"size": (13, 17), "align_corners": True}),
+        ((1, 17, 2, 3), True, {"scale_factor": (4.3, 1.7)}),
+        ((1, 16, 1, 1), True, {"size": (5, 5)}),
+        ((1, 2, 4, 9), False, {"size": (36, 1), "align_corners": True}),
+        ((1, 2, 4, 4), False, {"size": (4, 4)}),
+    ],
+)
+def test_matches_eager(size, last, options, dtype, monkeypatch):
+    lowered, lower = [], upsample._along
+    monkeypatch.setattr(upsample, "_LARGE", 1)
+    monkeypatch.setattr(upsample, "_along", lambda *args: lowered.append(1) or lower(*args))
+
+    def fn(x):
+        return F.interpolate(x.relu(), mode="bilinear", **options)
+
+    x = torch.randn(size, device=DEVICE, dtype=dtype)
+    x = channels_last(x) if last else x
+    got = compiled(fn, x)
+    assert_same(got, fn(x.float()).to(dtype), atol=1e-5, rtol=2 * torch.finfo(dtype).eps)
+    assert bool(lowered) == (got.shape != x.shape)
+
+
+def test_nothing_of_the_results_size_is_stored_in_float32():
+    def fn(x, bias):
+        return F.interpolate(x + bias, scale_factor=4, mode="bilinear")
+
+    code = testing.generated_code(fn, channels_last(meta(16, 256, 32, 32)), meta(256, 1, 1))
+    assert launches(code) == ["pointwise"] * 2
+    assert "torch.float32)" not in code
