@@ -16,6 +16,7 @@ import sys
 from collections.abc import Sequence
 from pydoc_data.topics import topics
 
+import agreement
 import benchmark
 import torch
 import torch.nn.functional as F
@@ -28,12 +29,7 @@ _MOST_DRIFT = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    clear: int
-    """Positions at which eager's top token leads by more than eager's largest error there."""
-    differing: int
-    """Those of them at which we rank another above it."""
-    tied: int
-    """Those at which we rank another level with it. Logits have 16 bits."""
+    top: agreement.Top
     perplexity: float
     eagers_perplexity: float
 
@@ -44,14 +40,7 @@ class Agreement:
         def perplexity(logits: torch.Tensor) -> float:
             return float(F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten()).exp())
 
-        first, second = eager.float().topk(2).values.unbind(-1)
-        clear = first - second > (eager - exact).abs().amax(-1)
-        best, runner_up = ours.topk(2).values.unbind(-1)
-        agrees = ours.gather(-1, eager.argmax(-1, keepdim=True)).squeeze(-1) == best
-        differing, tied = clear & ~agrees, clear & agrees & (best == runner_up)
-        return Agreement(
-            int(clear.sum()), int(differing.sum()), int(tied.sum()), perplexity(ours), perplexity(eager)
-        )
+        return Agreement(agreement.Top.of(ours, eager, exact), perplexity(ours), perplexity(eager))
 
     @property
     def drift(self) -> float:
@@ -59,7 +48,7 @@ class Agreement:
 
     @property
     def holds(self) -> bool:
-        return not self.differing and self.drift <= _MOST_DRIFT
+        return not self.top.differing and self.drift <= _MOST_DRIFT
 
 
 @torch.no_grad()
@@ -84,11 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with testing.interpreter() if device == "cpu" else contextlib.nullcontext():
         ours = torch.compile(model)(tokens, use_cache=False).logits
 
-    for winner, ops in collections.Counter(d.winner for d in inductor_ext.report()).most_common():
-        print(f"{ops:5} ops: {winner}")
+    agreement.print_winners()
     found = Agreement.of(ours, eager, exact, tokens)
-    print(f"Another top token at {found.differing} of the {found.clear} clear positions, among {count}.")
-    print(f"A tie with eager's at {found.tied}.")
+    print(f"{count} positions. {found.top}")
     print(
         f"Perplexity {found.perplexity:.4f}, eager's {found.eagers_perplexity:.4f}: {found.drift:.3%} apart."
     )

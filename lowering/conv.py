@@ -21,6 +21,7 @@ from inductor_ext.templates.matmul.product import Product
 from inductor_ext.templates.tensor import Tensor
 
 from . import templated
+from .rewrites import conv1d
 
 aten = torch.ops.aten
 
@@ -43,6 +44,8 @@ def _lower(stock: Callable[..., Any], x: Any, weight: Any, bias: Any, *options: 
         "convolution", summary(x, weight, geometry), "cuDNN", problem, conv.strategies_for(geometry)
     )
     select.enter(kernels[-1] if kernels else None, entry)
+    if kernels and len(x.get_size()) == 4:
+        conv1d.transpose_apart(kernels[-1].inputs[0])
     return result
 
 

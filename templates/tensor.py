@@ -27,6 +27,12 @@ def is_multiple(size: sympy.Expr, factor: sympy.Expr) -> bool:
     return size == 0 or V.graph.sizevars.statically_known_multiple_of(size, factor)
 
 
+def has_32_bit_coordinates(size: sympy.Expr) -> bool:
+    """Those of the last tile run past the end."""
+    size, limit = sympy.sympify(size), 2**31 - 1024
+    return int(size) < limit if size.is_number else V.graph.sizevars.guard_or_false(sympy.Lt(size, limit))
+
+
 def ceil_div(size: sympy.Expr, step: int) -> sympy.Expr:
     size = sympy.sympify(size)
     return sympy.Integer(-(-int(size) // step)) if size.is_number else _symbolic_ceil_div(size, step)
@@ -96,7 +102,6 @@ class Tensor:
             return f"its strides are not known to be multiples of {TMA_ALIGNMENT} bytes"
         if not self.starts_aligned(per_unit):
             return f"its start is not known to be aligned to {TMA_ALIGNMENT} bytes"
-        # Coordinates are 32 bits wide, and those of the last tile run past the end.
-        if not all(V.graph.sizevars.guard_or_false(sympy.Lt(extent, 2**31 - 1024)) for extent in self.size):
+        if not all(map(has_32_bit_coordinates, self.size)):
             return "a size needs more than 31 bits"
         return None

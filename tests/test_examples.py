@@ -110,7 +110,7 @@ def test_a_language_model_is_judged_only_where_eager_is_sure():
         ours = eager.clone()
         ours[0, position, 0] += change
         found = language_model.Agreement.of(ours, eager, exact, tokens)
-        return found.clear, found.differing, found.holds
+        return found.top.clear, found.top.differing, found.holds
 
     eager[0, 2, 0] += 0.02
     assert judged(2, 1) == (2, 0, True)
@@ -132,4 +132,4 @@ def test_a_model_for_digits_gives_a_loss_for_each(name):
 def test_a_tie_for_the_top_token_is_counted_apart():
     eager, tokens = torch.tensor([[[0.0, 1], [0, 1]]]), torch.tensor([[0, 0]])
     found = language_model.Agreement.of(torch.tensor([[[1.0, 1], [1, 0]]]), eager, eager, tokens)
-    assert (found.clear, found.differing, found.tied) == (2, 1, 1)
+    assert (found.top.clear, found.top.differing, found.top.tied) == (2, 1, 1)

@@ -1,5 +1,6 @@
 """Stock's kernels for one graph, and which of them a site has claimed."""
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from torch._inductor import config as inductor_config
@@ -19,6 +20,12 @@ class Schedule:
         self.writer = {name: kernel for kernel in scheduler.nodes for name in kernel.get_buffer_names()}
         self._owner = {node.get_name(): kernel for kernel in scheduler.nodes for node in kernel.get_nodes()}
         self._claims: dict[BaseSchedulerNode, Sequence[BaseSchedulerNode]] = {}
+
+    def copy(self) -> "Schedule":
+        """With claims of its own."""
+        twin = copy.copy(self)
+        twin._claims = dict(self._claims)
+        return twin
 
     def claim(self, kernels: Sequence[BaseSchedulerNode]) -> None:
         self._claims.update(dict.fromkeys(kernels, kernels))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
@@ -50,7 +50,8 @@ def _decide(scheduler: Scheduler, ops: Mapping[str, Case], rewrites: Sequence[me
         tune = functools.partial(tuning.decide, built=Built(), progress=progress)
         # An estimate waits for no kernel. So only those that are left at the end are built, all at once.
         choose: _Judge = tune if _target.may_time() else tuning.estimate
-        _race(list(ops.values()), choose)
+        ahead = functools.partial(_likely_mergers, rewrites, cases, schedule)
+        _race(list(ops.values()), functools.partial(tune, ahead=ahead) if choose is tune else choose)
         for rewrite in rewrites:
             merged = _propose(rewrite, cases, schedule)
             _race(merged, choose)
@@ -61,6 +62,16 @@ def _decide(scheduler: Scheduler, ops: Mapping[str, Case], rewrites: Sequence[me
                     _reject(case, schedule)
         unchecked = _target.current is _target.Target.GPU and not _target.may_time()
         return _confirm(cases, tune, schedule) if unchecked else cases
+
+
+def _likely_mergers(
+    rewrites: Sequence[merging.Rewrite], cases: Sequence[Case], schedule: Schedule
+) -> Iterator[Heat]:
+    """One of each kind that the rewrites would propose if none were kept before it. Leaves no trace."""
+    static = [dataclasses.replace(case, notes={}) for case in cases if case.site and not case.site.dynamic]
+    for rewrite in rewrites:
+        heats = (case.own for case in _propose(rewrite, static, schedule.copy()) if case.own)
+        yield from {(h.rivals.site.entry.summary, h.rivals.site.fused(False)): h for h in heats}.values()
 
 
 def _confirm(cases: Sequence[Case], check: _Judge, schedule: Schedule) -> list[Case]:

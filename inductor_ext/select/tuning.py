@@ -1,6 +1,6 @@
 """Gives every heat its outcome: by a rule, from the store, or by a race."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -18,8 +18,13 @@ def estimate(heats: Sequence[Heat]) -> None:
             heat.outcome = race.by_estimate(heat.rivals.site, heat.favourite, heat.rival)
 
 
-def decide(heats: Sequence[Heat], built: build.Built, progress: Progress) -> None:
-    """Kernels compile while later ones are generated, and while earlier ones race."""
+def decide(
+    heats: Sequence[Heat], built: build.Built, progress: Progress, ahead: Callable[[], Iterable[Heat]] = tuple
+) -> None:
+    """Kernels compile while later ones are generated, and while earlier ones race.
+
+    So do those of the heats `ahead`, which are likely to be asked for next.
+    """
     races = []
     with build.unbundled():
         for heat in progress.over(heats, "generating"):
@@ -30,12 +35,19 @@ def decide(heats: Sequence[Heat], built: build.Built, progress: Progress) -> Non
                     key = store.key(site, heat.rivals.of(best), rival.recipe)
                     heat.outcome = store.recall(key, heat.choices)
                 if heat.outcome is None:
-                    contest = Race(heat.rivals, heat.choices, rival)
-                    with unset_fake_temporarily():
-                        built.start(contest.sources)
-                    races.append((heat, key, contest))
+                    races.append((heat, key, _start(Race(heat.rivals, heat.choices, rival), built)))
+        for heat in ahead() if races else ():
+            with heat.attempt():
+                if not race.foregone(heat.rivals.site, heat.favourite, heat.rival):
+                    _start(Race(heat.rivals, heat.choices, heat.rival), built)
         with unset_fake_temporarily(), torch.no_grad():
             for heat, key, contest in progress.over(races, "racing"):
                 with heat.attempt(), torch.cuda.device(heat.rivals.site.node.get_device()):
                     heat.outcome = contest.run(built)
                     store.remember(key, heat.outcome)
+
+
+def _start(contest: Race, built: build.Built) -> Race:
+    with unset_fake_temporarily():
+        built.start(contest.sources)
+    return contest

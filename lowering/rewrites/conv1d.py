@@ -6,10 +6,14 @@ after:   a 2-D convolution of one row. The code before it stores in that order, 
 
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, Proxy
 
+from inductor_ext import select
 from inductor_ext.templates.parts.maths import HALVES
 
 from . import traced
@@ -19,6 +23,7 @@ _PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "grou
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1}
 _LEAST_CHANNELS = 32  # in a group. With fewer, cuDNN has kernels that read the channels first.
 _LEAST_PIXELS = 1024  # to repay the copy of the weights
+_MOST_BETWEEN = 3  # pointwise buffers after a reduction
 
 
 def rewrite(graph: Graph) -> None:
@@ -59,3 +64,19 @@ def _as_one_row(node: Node, call: dict[str, Any]) -> None:
     row.meta, result.meta = {**node.meta, "example_value": example(node).unsqueeze(2)}, dict(node.meta)
     node.replace_all_uses_with(result)
     node.graph.erase_node(node)
+
+
+def transpose_apart(x: ir.IRNode) -> None:
+    """Stock would fuse the making of a row into a norm along it, which then stores each element by itself."""
+    _, _, height, length = x.get_size()
+    if height == 1 != length and x.get_stride()[1] == 1 and _follows_a_sum(x.get_name(), length, _MOST_BETWEEN):
+        select.keep_apart(x.get_name())
+
+
+def _follows_a_sum(name: str, length: Any, steps: int) -> bool:
+    buffer = V.graph.try_get_buffer(name)
+    if not isinstance(buffer, ir.ComputedBuffer):
+        return False
+    if buffer.get_reduction_type():
+        return V.graph.sizevars.statically_known_multiple_of(sympy.prod(buffer.get_reduction_size()), length)
+    return steps > 0 and any(_follows_a_sum(read, length, steps - 1) for read in buffer.get_read_names())

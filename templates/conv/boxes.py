@@ -20,7 +20,7 @@ from ..matmul.cost import Tile
 from ..matmul.product import Product
 from ..matrix import Matrix
 from ..strategy import Config, Refusal
-from ..tensor import Tensor, ceil_div, is_multiple
+from ..tensor import Tensor, ceil_div, has_32_bit_coordinates, is_multiple
 from .geometry import Axis
 from .problem import Problem
 
@@ -116,7 +116,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     phased = tuple(axis.taps > 1 and axis.dilation % axis.stride != 0 for axis in problem.axes)
     image = _describe(problem, sides, phased)
     boxed = _Boxed(conv=problem, a=image, b=_filters(problem), sides=sides, phased=phased, **problem.common)
-    if not V.graph.sizevars.guard_or_false(sympy.Lt(boxed.m, 2**31 - 1024)):
+    if not has_32_bit_coordinates(boxed.m):
         raise Refusal("the count of pixels needs more than 31 bits")
     return [
         dataclasses.replace(

@@ -9,13 +9,12 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
 from ..parts import team
 from ..strategy import Config, Refusal
-from ..tensor import is_multiple
+from ..tensor import has_32_bit_coordinates, is_multiple
 from . import cost, tensor_core
 from .cost import Tile
 from .problem import Problem
@@ -186,4 +185,4 @@ def _stacks(problem: Problem, tile: Tile) -> bool:
     """Short batches that share their second operand can fill a tile between them."""
     if problem.b.batched or not problem.a.batched or tile.m == 64 or is_multiple(problem.m, tile.m):
         return False
-    return bool(V.graph.sizevars.guard_or_false(problem.size[0] * (problem.m + 64) < 2**31 - 1024))
+    return has_32_bit_coordinates(problem.size[0] * (problem.m + 64))

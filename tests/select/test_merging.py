@@ -96,3 +96,16 @@ def test_without_timing_only_the_merged_kernel_is_built(track, monkeypatch):
     monkeypatch.setattr(race.Race, "run", lambda *args: races.append(1) or run_race(*args))
     assert "with gate" in run(mode="force", effort="none")[1].winner
     assert (len(started), len(races)) == (2, 1)  # ours, and stock's pointwise kernel
+
+
+def test_its_kernels_are_built_while_its_parts_race(track, monkeypatch):
+    started, start = [], build.Built.start
+
+    def note(built, sources):
+        started.extend(track.races for source in sources if "with_gate" in source)
+        start(built, sources)
+
+    monkeypatch.setattr(build.Built, "start", note)
+    track.times = lambda name: Timing(*[100 if "cuBLAS" in name or name == APART else 30] * 2, 10)
+    run()
+    assert started[0] == 0 < track.races

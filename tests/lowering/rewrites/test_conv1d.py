@@ -1,6 +1,6 @@
 import pytest
 import torch.nn.functional as F
-from support import matches_eager, meta, quarters
+from support import launches, matches_eager, meta, quarters
 
 import inductor_ext
 from inductor_ext import testing
@@ -36,3 +36,11 @@ def test_which_ones_become_a_row(weight, options, rewritten):
     with inductor_ext.config.patch(mode="force"):
         testing.generated_code(fn, meta(8, 64, 500), meta(*weight))
     assert inductor_ext.report()[-1].problem.startswith("8x64x1x500") == rewritten
+
+
+def test_a_norm_along_the_row_does_not_store_it_transposed():
+    def fn(x, w):
+        return F.conv1d(F.gelu(F.group_norm(x, 512)), w)
+
+    code = testing.generated_code(fn, meta(8, 512, 3999), meta(512, 512, 3))
+    assert launches(code)[:3] == ["reduction", "pointwise", "pointwise"]
