@@ -1,6 +1,8 @@
-# Each target sets up its own virtual environment. TORCH=2.11 picks a release of torch.
+# Each target sets up its own virtual environment. TORCH=2.11 picks a release of torch,
+# and JOBS=0 runs the tests in one process.
 PYTHON ?= python3
 TORCH ?=
+JOBS ?= logical
 VENV := .venv$(if $(TORCH),-$(TORCH))
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation
 
@@ -10,7 +12,7 @@ demo: $(VENV)/demo.done
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/test.done
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 
 # Needs a GPU.
 sanitize: $(VENV)/test.done

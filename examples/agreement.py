@@ -23,10 +23,12 @@ class Top:
         clear = first - second > (eager - exact).abs().amax(-1)
         best, runner_up = ours.topk(2).values.unbind(-1)
         agrees = ours.gather(-1, eager.argmax(-1, keepdim=True)).squeeze(-1) == best
-        return Top(int(clear.sum()), int((clear & ~agrees).sum()), int((clear & agrees & (best == runner_up)).sum()))
+        return Top(
+            int(clear.sum()), int((clear & ~agrees).sum()), int((clear & agrees & (best == runner_up)).sum())
+        )
 
     def __str__(self) -> str:
-        return f"Of {self.clear} clear rows, {self.differing} have another top class and {self.tied} a tie with eager's."
+        return f"Of {self.clear} clear rows, {self.differing} have another top class, and {self.tied} a tie."
 
 
 def print_winners() -> None:

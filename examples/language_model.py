@@ -7,7 +7,6 @@ within 0.1% of eager's. Needs transformers. With no GPU, set TRITON_INTERPRET=1 
 """
 
 import argparse
-import collections
 import contextlib
 import copy
 import dataclasses
@@ -21,7 +20,6 @@ import benchmark
 import torch
 import torch.nn.functional as F
 
-import inductor_ext
 from inductor_ext import testing
 
 _MOST_DRIFT = 1e-3

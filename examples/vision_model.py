@@ -41,7 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="float16")
     options = parser.parse_args(arguments)
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, options.dtype)
-    model = importlib.import_module("timm").create_model(options.model, pretrained=True).eval().to(device, dtype)
+    model = (
+        importlib.import_module("timm").create_model(options.model, pretrained=True).eval().to(device, dtype)
+    )
     images = crops(options.batch * options.batches, model.pretrained_cfg).to(device, dtype)
 
     def logits(fn: Any, dtype: torch.dtype = dtype) -> torch.Tensor:
@@ -54,7 +56,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ours = logits(torch.compile(model))
 
     agreement.print_winners()
-    top, error, eagers = agreement.Top.of(ours, eager, exact), *(measure.error(x, exact) for x in (ours, eager))
+    top, error, eagers = (
+        agreement.Top.of(ours, eager, exact),
+        *(measure.error(x, exact) for x in (ours, eager)),
+    )
     print(f"{len(images)} crops, in {len(eager.argmax(1).unique())} classes. {top}")
     print(f"The error against float32 is {error:.1e}, and eager's {eagers:.1e}.")
     if top.differing or not error <= 2 * eagers:

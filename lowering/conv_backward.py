@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
 
-from inductor_ext import _compat, _target, select
+from inductor_ext import _compat, _patches, _target, select
 from inductor_ext.templates import conv
 from inductor_ext.templates.conv import Geometry
 from inductor_ext.templates.matmul.product import Product
@@ -33,7 +32,7 @@ def _call_for_one(which: int, *operands: torch.Tensor, **geometry: Any) -> torch
 
 
 for _which, _name in enumerate(_HALVES):
-    setattr(extern_kernels, _name, functools.partial(_call_for_one, _which))
+    setattr(_patches.EXTERN_KERNELS.stock, _name, functools.partial(_call_for_one, _which))
 
 
 class _Half(ir.ExternKernelAlloc):

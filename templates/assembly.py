@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from triton.backends.nvidia.compiler import CUDABackend
+from inductor_ext import _patches
 
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+([^,;]+),\s*([^,;]+),\s*([^,;]+);")
 _HALF_BY_HALF = (
@@ -41,10 +41,9 @@ def keyed(source: Any) -> Any:
     return source
 
 
-def _make_ptx(*args: Any, **kwargs: Any) -> str:
-    ptx = _stock_make_ptx(*args, **kwargs)
+def _make_ptx(stock: Any, *args: Any, **kwargs: Any) -> str:
+    ptx = stock(*args, **kwargs)
     return _PACKED.sub(_HALF_BY_HALF, ptx) if _active.get() else ptx
 
 
-_stock_make_ptx = CUDABackend.make_ptx
-CUDABackend.make_ptx = _make_ptx
+_patches.PTX.wrap(_make_ptx)

@@ -29,6 +29,8 @@ from torch._inductor.utils import Placeholder, triton_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
+from inductor_ext import _patches
+
 from . import hoisting, rendering
 from .epilogue import Epilogue
 from .matrix import Joined, Matrix
@@ -164,7 +166,7 @@ class TemplateKernel(TileKernel):
         for name, operand in self.problem.inputs.items():
             if operand.buffer not in self._unstored:
                 self.args.input_buffers.setdefault(real_name(operand.buffer), f"arg_{name}")
-        with mock.patch.object(self, "input_nodes", ()):
+        with _patches.TEMPLATE_INPUTS.during((), self):
             return super().def_kernel()
 
     def pointer(self, matrix: Tensor) -> str:

@@ -3,18 +3,15 @@
 import copy
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import triton
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.hints import HeuristicType
 from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
-from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
-from triton.experimental.gluon.language._semantic import GluonSemantic
 
-from inductor_ext import _compat
+from inductor_ext import _compat, _patches
 
 from . import assembly
 
@@ -84,20 +81,18 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
         scratch = launcher.global_scratch
         if scratch and not _compat.cpp_wrapper_scales_scratch():
             scratch *= _MOST_PER_SM * self.device_props.multi_processor_count
-        with mock.patch.object(launcher, "global_scratch", scratch):
+        with _patches.LAUNCHER_SCRATCH.during(scratch, launcher):
             super().save_gpu_kernel(stream, launcher)
 
 
-def _source(fn: Any, *args: Any) -> ASTSource:
-    """Inductor would compile a Gluon function as plain Triton."""
-    return assembly.keyed((GluonASTSource if isinstance(fn, GluonJITFunction) else ASTSource)(fn, *args))
+def _source(stock: Any, fn: Any, *args: Any) -> Any:
+    return assembly.keyed((GluonASTSource if isinstance(fn, GluonJITFunction) else stock)(fn, *args))
 
 
-def _full(self: GluonSemantic, shape: Sequence[int], value: Any, dtype: Any, *layout: Any) -> Any:
-    """Inductor's code calls `tl.full`, which has no layout to give and fails in Gluon. A scalar serves it."""
-    return _gluon_full(self, shape, value, dtype, *layout) if layout else self.make_scalar(value, dtype)
+def _full(stock: Any, semantic: Any, shape: Sequence[int], value: Any, dtype: Any, *layout: Any) -> Any:
+    """A scalar serves any layout."""
+    return stock(semantic, shape, value, dtype, *layout) if layout else semantic.make_scalar(value, dtype)
 
 
-_gluon_full = GluonSemantic.full
-GluonSemantic.full = _full
-triton_heuristics.ASTSource = _source
+_patches.SOURCE.wrap(_source)
+_patches.GLUON_FULL.wrap(_full)

@@ -1,5 +1,6 @@
 """With a GPU the tests run on it. Without one they run in Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -16,6 +17,12 @@ pytest.register_assert_rewrite("support", "convolutions", "track")
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=24, help="how many random problems to run")
     parser.addoption("--sanitize", action="store_true", help="run the tests that need compute-sanitizer")
+
+
+def pytest_collection_finish():
+    # Compiling makes much garbage, and each full collection would walk all of torch.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,16 +1,17 @@
 """Builds generated kernels for a GPU that is not there, with Inductor's own options.
 
 A process that runs Triton's interpreter cannot also run its compiler, so this file runs as a script. It
-replaces the sources in a JSON file with their figures.
+answers each line of JSON, an architecture and a source, with one of figures.
 """
 
+import contextlib
+import functools
+import io
 import json
 import os
 import re
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 
@@ -31,24 +32,29 @@ def build_choices(arch, fn, *args, most=None):
     return dict(zip(sources, build_all(arch, list(sources.values())), strict=True))
 
 
+@functools.cache
+def builder():
+    """It ends with its input, and so with this process."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    # The assembler's log is printed only if it runs.
+    environment |= dict.fromkeys(
+        ("TRITON_DUMP_PTXAS_LOG", "TRITON_ALWAYS_COMPILE", "TRITON_DISABLE_LINE_INFO"), "1"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, __file__], env=environment, text=True, **pipes)
+
+
 def build_all(arch, sources):
     """The figures of each source, or its error."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    processes = min(os.cpu_count(), 1 + len(sources) // 4)
-    with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, f"{i}.json") for i in range(processes)]
-        for i, file in enumerate(files):
-            file.write_text(json.dumps(sources[i::processes]))
-        workers = [
-            subprocess.Popen([sys.executable, __file__, arch, file], env=environment) for file in files
-        ]
-        assert [worker.wait() for worker in workers] == [0] * processes
-        shares = [json.loads(file.read_text()) for file in files]
-    return [shares[i % processes][i // processes] for i in range(len(sources))]
+
+    def ask(source):
+        print(json.dumps([arch, source]), file=builder().stdin, flush=True)
+        return json.loads(builder().stdout.readline())
+
+    return list(map(ask, sources))
 
 
 def build(arch, source):
-    import triton
     from torch._inductor import config
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.runtime import compile_tasks, triton_helpers
@@ -60,24 +66,17 @@ def build(arch, source):
         fake_gpu(arch),
         mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
         config.patch(use_static_triton_launcher=False),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         tuner = getattr(PyCodeCache.load(source), re.search(r"^def (\w+)", source, re.M)[1])
         binary = tuner._precompile_config(tuner.configs[0]).kernel
-    ptx = binary.asm["ptx"]
-    target = re.search(r"^\.target (\w+)", ptx, re.M)[1]
-    assembler = (
-        triton.knobs.nvidia.ptxas_blackwell if target.startswith("sm_1") else triton.knobs.nvidia.ptxas
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [assembler.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    log = printed.getvalue()
     return {
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
         "warnings": re.findall(r"Potential Performance Loss.*", log),
-        "ptx": ptx,
+        "ptx": binary.asm["ptx"],
         "ttgir": binary.asm["ttgir"],
     }
 
@@ -92,5 +91,5 @@ def build_or_explain(arch, source):
 
 
 if __name__ == "__main__":
-    arch, file = sys.argv[1], Path(sys.argv[2])
-    file.write_text(json.dumps([build_or_explain(arch, source) for source in json.loads(file.read_text())]))
+    for line in sys.stdin:
+        print(json.dumps(build_or_explain(*json.loads(line))), flush=True)

@@ -8,11 +8,13 @@ from support import DEVICE, bf16, f16, f32, forced
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext import config
+from inductor_ext.lowering import upsample
 
 MATMULS = ["mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "nn.functional.linear"]
 CONVOLUTIONS = [f"nn.functional.{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 POINTWISE = ["digamma", "polygamma.polygamma_n_0", "linspace", "linspace.tensor_overload", "sigmoid", "tanh"]
 POINTWISE += [f"nn.functional.{name}" for name in ("hardshrink", "gelu", "silu", "group_norm")]
+POINTWISE += ["cat", "mean", "nn.functional.interpolate.bilinear"]
 OPS = MATMULS + CONVOLUTIONS + POINTWISE
 DTYPES = [f16, bf16, f32] if DEVICE == "cuda" else [f16]
 IN_A_GRAPH, ON_THE_CPU = 16, 5
@@ -56,7 +58,8 @@ def assert_as_good_as_eager(got, eager, exact):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", OPS)
-def test_samples(name, dtype):
+def test_samples(name, dtype, monkeypatch):
+    monkeypatch.setattr(upsample, "_LARGE", 1)
     op, samples = function(name), subset(infos()[name].sample_inputs(DEVICE, dtype))
     calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
     made = []

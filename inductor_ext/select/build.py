@@ -1,13 +1,13 @@
 """Compiles trial kernels, side by side in Inductor's workers."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CodeCacheFuture
-from torch._inductor.triton_bundler import TritonBundler
+
+from inductor_ext import _patches
 
 NAME = "triton_"  # of every trial kernel
 
@@ -42,6 +42,8 @@ def _attempt(step: Callable[..., Any], *args: Any) -> Any:
         return error
 
 
-def unbundled() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def unbundled() -> Iterator[None]:
     """Keeps trial kernels out of the graph's cache entry."""
-    return mock.patch.multiple(TritonBundler, _entries=None, _static_autotuners=None)
+    with _patches.BUNDLED_BINARIES.during(None), _patches.BUNDLED_TUNERS.during(None):
+        yield

@@ -16,7 +16,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from torch._inductor import ir
 from torch._inductor.codegen.common import WorkspaceArg
@@ -25,6 +24,7 @@ from torch._inductor.codegen.wrapper import WrapperLine, pexpr
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
+from inductor_ext import _patches
 from inductor_ext.templates.kernel import TemplateKernel
 
 from .contender import Contender, Kernel
@@ -156,5 +156,5 @@ class _Branching(TemplateKernel):
 
     def call_kernel(self, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(super().call_kernel, *args, **kwargs)
-        with mock.patch.object(self, "workspace_arg", None):
+        with _patches.TEMPLATE_WORKSPACE.during(None, self):
             self._branches.write(_unplanned(self.args.workspace_args)(call))

@@ -9,6 +9,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode
 from torch._inductor.select_algorithm import TritonTemplateCaller
 from torch._inductor.virtualized import V
 
+from inductor_ext import _patches
 from inductor_ext._sizes import hint, plain
 from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.matrix import ROWS
@@ -116,7 +117,7 @@ class Site:
         node.add_fake_dep(self.node.read_writes.reads)  # some of them only keep an order
         for member in taken_in:
             if isinstance(member.node, ir.ExternKernelAlloc):  # its library would have made the buffer
-                member.node.should_allocate = lambda: True
+                _patches.ALLOCATES.set_on(member.node, lambda: True)
         if taken_in:
             # The template comes first, so that Inductor leaves all the others for it to generate.
             fused = FusedSchedulerNode(scheduler, [node, *taken_in])

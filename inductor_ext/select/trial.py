@@ -4,10 +4,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from torch._inductor import config as inductor_config
-from torch._inductor import ir, metrics
+from torch._inductor import ir
 from torch._inductor.codegen.common import InplacedBuffer, TensorArg
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
@@ -17,7 +16,7 @@ from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_ext import _failure, _target
+from inductor_ext import _failure, _patches, _target
 from inductor_ext._sizes import plain
 from inductor_ext.templates.tensor import real_name
 
@@ -73,7 +72,7 @@ def stock(site: Site) -> Contender:
     # As one branch of several it must leave its inputs alone, since their memory is planned for all.
     inputs = OrderedSet(dep.name for reader in readers if site.dynamic for dep in reader.read_writes.reads)
     spared = V.graph.never_reuse_buffers | (inputs - own.get_buffer_names())
-    with _Generator.session(site) as generator, mock.patch.object(V.graph, "never_reuse_buffers", spared):
+    with _Generator.session(site) as generator, _patches.NEVER_REUSED.during(spared, V.graph):
         kernels = list(map(generator.pointwise, readers))
         if not site.node.is_template():
             feeders = [generator.pointwise(site.feeder)] if site.feeder else []
@@ -124,10 +123,10 @@ class _Generator(TritonScheduling):
     def session(cls, site: Site) -> Iterator["_Generator"]:
         scheduler = site.node.scheduler
         with (
-            mock.patch.object(V.graph, "current_device", site.node.get_device()),
-            mock.patch.object(V.graph.wrapper_code, "ensure_size_computed", lambda size: None),
-            mock.patch.object(scheduler, "removed_ops", OrderedSet(), create=True),
-            mock.patch.object(metrics, "generated_kernel_count", 0),
+            _patches.CURRENT_DEVICE.during(site.node.get_device(), V.graph),
+            _patches.COMPUTE_SIZE.during(lambda size: None, V.graph.wrapper_code),
+            _patches.REMOVED_OPS.during(OrderedSet(), scheduler),
+            _patches.KERNEL_COUNT.during(0),
             inductor_config.patch({"benchmark_kernel": False, "triton.multi_kernel": 0}),
             inductor_config.patch({} if _target.may_time() else _UNTUNED),
         ):

@@ -69,7 +69,11 @@ def _as_one_row(node: Node, call: dict[str, Any]) -> None:
 def transpose_apart(x: ir.IRNode) -> None:
     """Stock would fuse the making of a row into a norm along it, which then stores each element by itself."""
     _, _, height, length = x.get_size()
-    if height == 1 != length and x.get_stride()[1] == 1 and _follows_a_sum(x.get_name(), length, _MOST_BETWEEN):
+    if (
+        height == 1 != length
+        and x.get_stride()[1] == 1
+        and _follows_a_sum(x.get_name(), length, _MOST_BETWEEN)
+    ):
         select.keep_apart(x.get_name())
 
 

@@ -1,0 +1,155 @@
+"""Every private name of torch or Triton that we replace or add to, and why no public hook will do.
+
+Compile workers import this module, so a name is looked up only when it is used. The stand-ins for a GPU in
+`inductor_ext.testing` are apart from these: they act only inside its functions.
+"""
+
+import dataclasses
+import functools
+import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    owner: str
+    """A module or a class."""
+    name: str
+    reason: str
+
+    @property
+    def stock(self) -> Any:
+        return getattr(pkgutil.resolve_name(self.owner), self.name)
+
+    def wrap(self, ours: Callable[..., Any]) -> None:
+        """For good. `ours` gets the function that it replaces as its first argument."""
+        stock = self.stock
+
+        @functools.wraps(stock, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return ours(stock, *args, **kwargs)
+
+        setattr(pkgutil.resolve_name(self.owner), self.name, wrapped)
+
+    def set_on(self, instance: Any, value: Any) -> None:
+        setattr(instance, self.name, value)
+
+    def during(self, value: Any, instance: Any = None) -> AbstractContextManager[Any]:
+        """For a block, on the owner or on one instance of it, which need not have set the name yet."""
+        return mock.patch.object(
+            instance or pkgutil.resolve_name(self.owner), self.name, value, create=bool(instance)
+        )
+
+
+_INDUCTOR = "torch._inductor"
+
+# Tables that `_register` and the lowerings add to.
+LOWERINGS = Patch(
+    f"{_INDUCTOR}.lowering", "lowerings", "`user_lowerings` cannot call the lowering that it replaces."
+)
+DECOMPOSITIONS = Patch(
+    f"{_INDUCTOR}.decomposition", "decompositions", "A decomposed op never reaches a lowering."
+)
+PYTHON_KERNELS = Patch(
+    "torch._ops:OperatorBase", "py_kernels", "Some ops are decomposed earlier still, as they are dispatched."
+)
+PATTERNS = Patch(
+    f"{_INDUCTOR}.fx_passes.post_grad", "pass_patterns", "A custom pass is one slot, which users overwrite."
+)
+BACKEND_PASSES = Patch(
+    f"{_INDUCTOR}.codegen.common", "custom_backend_passes", "Their uuids enter every cache key."
+)
+EXTERN_KERNELS = Patch(
+    f"{_INDUCTOR}.select_algorithm",
+    "extern_kernels",
+    "Generated code calls cuDNN for one gradient through it.",
+)
+
+# Functions that `_register` wraps.
+BEFORE_TRACING = Patch(
+    f"{_INDUCTOR}.compile_fx", "pre_grad_passes", "`pre_grad_custom_pass` is one slot, which users overwrite."
+)
+AFTER_FUSION = Patch(
+    f"{_INDUCTOR}.scheduler:Scheduler",
+    "finalize_multi_template_buffers",
+    "A race that is lost this late leaves exactly stock's code. The post-fusion pass runs too early.",
+)
+KERNEL_TEXT = Patch(
+    f"{_INDUCTOR}.codegen.triton:TritonScheduling",
+    "define_kernel",
+    "Nothing else sees the text of stock's kernels.",
+)
+MEMORY_PLAN = Patch(
+    f"{_INDUCTOR}.codegen.wrapper:PythonWrapperCodegen",
+    "run_wrapper_ir_passes",
+    "Its estimate of the peak counts buffers that our kernels have removed.",
+)
+GRAPH_MADE = Patch(
+    f"{_INDUCTOR}.output_code:CompiledFxGraph", "__init__", "The decisions go into the cache entry."
+)
+GRAPH_LOADED = Patch(
+    f"{_INDUCTOR}.output_code:CompiledFxGraph", "after_deserialization", "A cache hit must fill the report."
+)
+
+# Functions that are wrapped wherever a kernel of ours is built, so in compile workers too.
+SOURCE = Patch(
+    f"{_INDUCTOR}.runtime.triton_heuristics",
+    "ASTSource",
+    "Inductor would compile a Gluon function as plain Triton.",
+)
+GLUON_FULL = Patch(
+    "triton.experimental.gluon.language._semantic:GluonSemantic",
+    "full",
+    "Inductor's code calls `tl.full`, which has no layout to give and fails in Gluon.",
+)
+PTX = Patch(
+    "triton.backends.nvidia.compiler:CUDABackend",
+    "make_ptx",
+    "ptxas miscompiles an instruction that LLVM emits.",
+)
+
+# State that is set aside while a candidate is generated or built, so that it leaves no trace in the graph.
+CURRENT_DEVICE = Patch(
+    f"{_INDUCTOR}.graph:GraphLowering", "current_device", "It is set only once code is generated."
+)
+NEVER_REUSED = Patch(
+    f"{_INDUCTOR}.graph:GraphLowering", "never_reuse_buffers", "A branch must not overwrite its inputs."
+)
+COMPUTE_SIZE = Patch(
+    f"{_INDUCTOR}.codegen.wrapper:PythonWrapperCodegen", "ensure_size_computed", "It writes to the wrapper."
+)
+REMOVED_OPS = Patch(
+    f"{_INDUCTOR}.scheduler:Scheduler", "removed_ops", "A reduction's code generator adds to it."
+)
+KERNEL_COUNT = Patch(
+    f"{_INDUCTOR}.metrics", "generated_kernel_count", "Candidates are not kernels of the graph."
+)
+BUNDLED_BINARIES = Patch(
+    f"{_INDUCTOR}.triton_bundler:TritonBundler", "_entries", "Candidates would swell the cache entry."
+)
+BUNDLED_TUNERS = Patch(
+    f"{_INDUCTOR}.triton_bundler:TritonBundler",
+    "_static_autotuners",
+    "Candidates would swell the cache entry.",
+)
+
+# State of single objects that we hand to Inductor.
+TEMPLATE_INPUTS = Patch(
+    f"{_INDUCTOR}.select_algorithm:TritonTemplateKernel",
+    "input_nodes",
+    "A merged kernel has more operands than its op.",
+)
+TEMPLATE_WORKSPACE = Patch(
+    f"{_INDUCTOR}.select_algorithm:TritonTemplateKernel", "workspace_arg", "Branches allocate it beforehand."
+)
+LAUNCHER_SCRATCH = Patch(
+    f"{_INDUCTOR}.runtime.triton_heuristics",
+    "global_scratch",
+    "The C++ wrapper of 2.11 allocates one program's for the whole grid.",
+)
+ALLOCATES = Patch(
+    f"{_INDUCTOR}.ir:ExternKernelAlloc", "should_allocate", "Its library no longer makes the buffer."
+)
