@@ -50,25 +50,25 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if not op.is_view and (tensors := measure.tensors([args, result])):
-            count, flops = flop_registry.get(op.overloadpacket), 0
-            if count:
-                flops = count(*args, **kwargs or {}, out_val=result)
-            kind = "attention" if "attention" in str(op) else "vendor" if count else "unfused"
-            causal = (
-                it.name == "is_causal" and value
-                for it, value in zip(op._schema.arguments, args, strict=False)
+            flops = _flops(op, args, kwargs or {}, result)
+            self._note(
+                str(op),
+                "attention" if "attention" in str(op) else "vendor" if flops else "unfused",
+                flops,
+                tensors,
             )
-            self._note(str(op), kind, flops // (2 if any(causal) else 1), tensors)
         return result
 
     def record(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         launch = CachingAutotuner.run
 
-        def run(kernel: Any, *arguments: Any, **named: Any) -> None:
-            launch(kernel, *arguments, **named)
+        def run(kernel: Any, *arguments: Any, **options: Any) -> None:
+            launch(kernel, *arguments, **options)
             name, facts = kernel.inductor_meta["kernel_name"], kernel.inductor_meta
             kind = "ours" if name.startswith("triton_tem") else "unfused"
+            named = dict(zip(kernel.triton_meta["signature"], arguments, strict=False))
             self._note(name, kind, facts.get("kernel_flop", 0), measure.tensors(arguments))
+            self.calls[-1].bytes += sum(x.nbytes for name, x in named.items() if name.startswith("in_out_"))
 
         with mock.patch.object(CachingAutotuner, "run", run), self:
             fn(*args)
@@ -78,6 +78,14 @@ class Recorder(TorchDispatchMode):
         dtype = "float32" if all(t.dtype == torch.float32 for t in tensors[:2]) else "bfloat16"
         self.calls.append(Call(name, kind, flops, sum(sizes.values()), dtype))
         self._mark()
+
+
+def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if "scaled_dot_product" in str(op) and "backward" not in str(op):  # PyTorch's count refuses shared heads
+        named = dict(zip((it.name for it in op._schema.arguments), args, strict=False)) | kwargs
+        return int(args[0].numel() * args[1].shape[-2] * (2 if named.get("is_causal") else 4))
+    count = flop_registry.get(op.overloadpacket)
+    return int(count(*args, **kwargs, out_val=result)) if count else 0
 
 
 def calls(fn: Callable[..., Any], args: Sequence[Any]) -> list[Call]:

@@ -6,6 +6,7 @@ Compile workers import this module, so a name is looked up only when it is used.
 
 import dataclasses
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -32,7 +33,9 @@ class Patch:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return ours(stock, *args, **kwargs)
 
-        setattr(pkgutil.resolve_name(self.owner), self.name, wrapped)
+        owner = pkgutil.resolve_name(self.owner)
+        static = isinstance(inspect.getattr_static(owner, self.name), staticmethod)
+        setattr(owner, self.name, staticmethod(wrapped) if static else wrapped)
 
     def set_on(self, instance: Any, value: Any) -> None:
         setattr(instance, self.name, value)
@@ -81,6 +84,11 @@ KERNEL_TEXT = Patch(
     f"{_INDUCTOR}.codegen.triton:TritonScheduling",
     "define_kernel",
     "Nothing else sees the text of stock's kernels.",
+)
+REDUCTION_HINT = Patch(
+    f"{_INDUCTOR}.codegen.simd_kernel_features:SIMDKernelFeatures",
+    "reduction_hint",
+    "`InductorChoices` could correct what follows from it, but is one slot, which users overwrite.",
 )
 MEMORY_PLAN = Patch(
     f"{_INDUCTOR}.codegen.wrapper:PythonWrapperCodegen",

@@ -13,6 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.pattern_matcher import register_graph_pattern, register_lowering_pattern
 
 from . import _cache, _patches, lowering, select
+from .lowering import stock_kernels
 from .lowering.fallback import guarded, guarded_rewrite
 
 Stock = Callable[..., Any]
@@ -34,6 +35,7 @@ def register() -> None:
     _patches.BEFORE_TRACING.wrap(_rewrite_before_tracing)
     _patches.AFTER_FUSION.wrap(_select_after_fusion)
     _patches.KERNEL_TEXT.wrap(_amend_stocks_kernel)
+    _patches.REDUCTION_HINT.wrap(lambda stock, node: stock_kernels.hint_by_reads(node, stock(node)))
     _patches.MEMORY_PLAN.wrap(_correct_the_peak_estimate)
     _patches.GRAPH_MADE.wrap(_attach_the_decisions)
     _patches.GRAPH_LOADED.wrap(_republish_the_decisions)
@@ -90,7 +92,9 @@ def _select_after_fusion(stock: Stock, scheduler: Any) -> None:
 
 
 def _amend_stocks_kernel(stock: Stock, scheduling: Any, src_code: str, *args: Any, **kwargs: Any) -> Any:
-    return stock(scheduling, select.chained(lowering.special.over_more_warps(src_code)), *args, **kwargs)
+    for amend in (lowering.special.over_more_warps, stock_kernels.with_all_tiles, select.chained):
+        src_code = amend(src_code)
+    return stock(scheduling, src_code, *args, **kwargs)
 
 
 def _correct_the_peak_estimate(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> None:

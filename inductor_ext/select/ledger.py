@@ -57,14 +57,18 @@ def keep_apart(name: str) -> None:
         _current().apart.add(name)
 
 
-def follows_an_entry(x: ir.IRNode) -> bool:
-    """Whether it is pointwise code that reads the result of an op that has been entered, of its own size."""
+def follows_an_entry(x: ir.IRNode, steps: int = 2) -> bool:
+    """Whether it is pointwise code on the result of an entered op, at most so many buffers on."""
     while isinstance(x, ir.MutableBox):
         x = x.data
     code = x.data if isinstance(x, ir.ComputedBuffer) else x
-    return isinstance(code, ir.Pointwise) and any(
-        name in _current().entries and list(V.graph.get_buffer(name).get_size()) == list(code.get_size())
-        for name in code.get_read_names()
+    if not (steps and isinstance(code, ir.Pointwise)):
+        return False
+    reads = (V.graph.get_buffer(name) for name in code.get_read_names())
+    return any(
+        read.get_name() in _current().entries or follows_an_entry(read, steps - 1)
+        for read in reads
+        if list(read.get_size()) == list(code.get_size())
     )
 
 

@@ -38,6 +38,11 @@ def value(node: Node) -> torch.Tensor:
     return values[node]
 
 
+def may_be_updated(tensor: torch.Tensor) -> bool:
+    """Views share this counter, and Dynamo has run the whole graph on its examples."""
+    return tensor.is_inference() or tensor._version > 0
+
+
 def _ancestry(node: Node) -> list[Node]:
     """In the graph's order."""
     found, pending = {node}, [node]
@@ -48,8 +53,7 @@ def _ancestry(node: Node) -> list[Node]:
         if "example_value" not in step.meta:
             raise Refusal(f"nothing is known of {step.target}")
         for tensor in (leaf for leaf in tree_leaves(example(step)) if isinstance(leaf, torch.Tensor)):
-            # Views share this counter, and Dynamo has run the whole graph on these.
-            if tensor.is_inference() or tensor._version:
+            if may_be_updated(tensor):
                 raise Refusal("a part of it may be updated in place")
             if not isinstance(tensor.numel(), int) or tensor.numel() > _MOST_ELEMENTS:
                 raise Refusal("it is too large to compute while compiling")

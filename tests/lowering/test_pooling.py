@@ -1,3 +1,4 @@
+import pytest
 import torch.nn.functional as F
 from convolutions import channels_last
 from support import decisions, launches, matches_eager, meta, quarters
@@ -12,20 +13,26 @@ def squeeze_and_excite(x, w):
     return y * y.mean((2, 3), keepdim=True)
 
 
+@pytest.mark.parametrize("sides", [(4, 4), (16, 8)])
 @inductor_config.patch(force_layout_optimization=True)
-def test_matches_eager(monkeypatch):
+def test_matches_eager(sides, monkeypatch):
     monkeypatch.setattr(pooling, "_LARGE", 1)
     (made,) = matches_eager(
-        squeeze_and_excite, lambda: (channels_last(quarters(2, 8, 4, 4)), quarters(8, 8, 1, 1))
+        squeeze_and_excite, lambda: (channels_last(quarters(2, 8, *sides)), quarters(8, 8, 1, 1))
     )
     assert made.fused == ("relu",)
 
 
 @inductor_config.patch(force_layout_optimization=True)
-def test_the_activation_runs_in_the_convolution_and_not_in_the_mean():
+def test_the_activation_runs_in_the_convolution_and_the_mean_is_pointwise():
     with config.patch(mode="force"), decisions() as made:
         code = testing.generated_code(
             squeeze_and_excite, channels_last(meta(64, 64, 28, 28)), meta(64, 64, 1, 1)
         )
     assert made[0].fused == ("relu",)
-    assert launches(code)[:2] == ["template", "reduction"]
+    assert launches(code) == ["template"] + ["pointwise"] * 3
+
+
+@pytest.mark.parametrize(("pixels", "runs"), [(49, [49]), (56 * 56, [64, 49]), (1, [1]), (2 * 67, None)])
+def test_the_pixels_fall_into_runs(pixels, runs):
+    assert pooling._runs(pixels) == runs

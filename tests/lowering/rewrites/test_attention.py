@@ -1,3 +1,5 @@
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,7 +87,20 @@ def test_a_bias_is_made_contiguous_along_the_keys_and_keeps_its_broadcast():
         return sdpa(q, q, q, attn_mask=bias.permute(2, 0, 1).expand(2, -1, -1, -1)).view(8, TOKENS, 64)
 
     mask = rewritten(fn, heads(), torch.randn(TOKENS, TOKENS, 4, device=DEVICE, dtype=bf16))["attn_mask"]
-    assert (mask.target, mask.args[0].args[1][0]) == ("clone", slice(1))
+    assert mask.target == "clone"
+    assert [
+        node.args[1][0] for node in mask.graph.find_nodes(op="call_function", target=operator.getitem)
+    ] == [slice(1)]
+
+
+@pytest.mark.parametrize(("least", "narrowed"), [(0, True), (1, False)])
+def test_a_padding_mask_is_not_spread_over_the_queries(least, narrowed):
+    def fn(q, padding):
+        mask = (distance(q)[:, :1] >= least) & padding[:, None, None]
+        return sdpa(q, q, q, attn_mask=mask.expand(2, 1, TOKENS, TOKENS))
+
+    call = rewritten(fn, heads(), torch.rand(2, TOKENS, device=DEVICE) < 0.8)
+    assert (call.get("attn_mask").target is operator.getitem) == narrowed
 
 
 def test_the_query_is_laid_out_so_that_the_heads_join_without_a_copy():

@@ -1,0 +1,33 @@
+"""Corrects the choices with which Inductor generates and launches its own kernels, where they lose much."""
+
+import math
+import re
+from typing import Any
+
+from torch._inductor.runtime.hints import ReductionHint
+from torch._inductor.virtualized import V
+
+from inductor_ext import _target
+
+_LARGE = 1 << 22  # elements, from which a better tile repays its tuning
+
+
+def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
+    """Stock asks that a norm's statistics be stored contiguously too, and pads them for most long sequences.
+
+    It then loops over each row twice, where the row would fit in registers.
+    """
+    reads = node.read_writes.reads
+    along_rows = bool(reads) and all(dep.is_contiguous() for dep in reads)
+    wrong = hint == ReductionHint.DEFAULT and along_rows and _target.serves(node.get_device())
+    return ReductionHint.INNER if wrong and V.graph.is_inference else hint
+
+
+def with_all_tiles(source: str) -> str:
+    """Stock tries only square tiles for a transposing copy, although an image may have three channels."""
+    found = re.search(r"size_hints=\{'y': (\d+), 'x': (\d+)\}, tile_hint=TileHint\.SQUARE", source)
+    if not (found and _target.may_time() and _target.serves(V.graph.get_current_device_or_throw())):
+        return source
+    sides = list(map(int, found.groups()))
+    thin = math.prod(sides) >= _LARGE and max(sides) >= 32 * min(sides)
+    return source.replace(found[0], found[0].replace("SQUARE", "DEFAULT")) if thin else source
