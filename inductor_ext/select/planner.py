@@ -20,6 +20,8 @@ from .names import op_names
 from .schedule import Schedule, require_fusible
 from .site import Site
 
+_MOST_PROLOGUE_LOADS = 12  # of whole blocks. A 3x3 pooling has 9. Many more spill, and are slow to build.
+
 
 def plan(schedule: Schedule, name: str, entry: Entry) -> Site:
     """Raises `Refusal` if no template can take the op.
@@ -61,9 +63,10 @@ def with_prologue(schedule: Schedule, site: Site) -> Site:
     if feeder := schedule.private_feeder(operand.buffer, site.node):
         with contextlib.suppress(Refusal):
             part = place(feeder.get_nodes(), operand)
-            if part.size == operand.size:
+            prologue = Prologue(operand, part)
+            if part.size == operand.size and len(prologue.work.tile_loads) <= _MOST_PROLOGUE_LOADS:
                 schedule.claim([*site.kernels, feeder])
-                return dataclasses.replace(site, feeder=feeder, prologue=Prologue(operand, part))
+                return dataclasses.replace(site, feeder=feeder, prologue=prologue)
     return site
 
 

@@ -37,7 +37,6 @@ _OTHER_REGISTERS = 48  # of a thread in the Gluon form, besides pixels and sums
 _TILES = (
     (64, 64, 1, 4),
     (64, 64, 3, 4),
-    (128, 32, 1, 4),
     (128, 32, 3, 4),
     (128, 16, 2, 4),
     (64, 64, 0, 3),

@@ -20,7 +20,7 @@ WIDEST = 256  # of the input and of the output: a program holds whole rows of bo
 _STEP = 100  # cycles that a block of the hidden layer waits
 
 # (rows, width of a block of the hidden layer, warps, stages)
-_TILES = ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3), (128, 128, 8, 2))
+_TILES = ((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

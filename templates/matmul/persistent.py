@@ -16,14 +16,7 @@ _BARRIERS = 1024  # bytes of shared memory, with the room in which descriptors a
 # (tile for 16-bit operands, width of an epilogue piece, warps, programs per SM, share of the peak rate)
 _TILES = (
     (Tile(128, 256, 64), 64, 8, 1, 0.95),
-    (Tile(256, 128, 64), 32, 8, 1, 0.93),
-    (Tile(128, 128, 64), 64, 4, 2, 0.88),
-    (Tile(128, 128, 32), 64, 4, 2, 0.8),
-    (Tile(128, 128, 32), 64, 8, 2, 0.78),
     (Tile(128, 64, 64), 64, 4, 2, 0.7),
-    (Tile(64, 128, 64), 64, 4, 2, 0.7),
-    (Tile(64, 128, 32), 64, 4, 3, 0.62),
-    (Tile(128, 32, 64), 32, 4, 3, 0.45),
 )
 
 

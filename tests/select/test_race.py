@@ -39,9 +39,9 @@ def test_the_cost_model_breaks_a_tie(track):
     assert again.winner == decision.winner != last
 
 
-@pytest.mark.parametrize(("computed", "winner"), [(False, "64x32x64"), (True, "32x64x64")])
+@pytest.mark.parametrize(("computed", "winner"), [(False, "64x32x64"), (True, "32x32x32")])
 def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, computed, winner):
-    fast = {"tensor_core 64x32x64": Timing(60, 50, 10), "tensor_core 32x64x64": Timing(50, 60, 10)}
+    fast = {"tensor_core 64x32x64": Timing(60, 50, 10), "tensor_core 32x32x32": Timing(50, 60, 10)}
     track.times = lambda name: fast.get(name, Timing(100, 100, 10))
     (decision,) = track.run(lambda a, b: (a @ (b.flip(0) if computed else b)).relu(), effort="full")
     assert decision.winner == f"tensor_core {winner}"

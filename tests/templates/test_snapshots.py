@@ -126,11 +126,11 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
 
 def test_persistent():
     assert_expected_inline(
-        kernel("persistent 128x128x64"),
+        kernel("persistent 128x256x64"),
         """\
 def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     BLOCK_M: tl.constexpr = 128
-    BLOCK_N: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 256
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
     INDEX: tl.constexpr = tl.int32
@@ -153,7 +153,8 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
         batch, top, left = tiles.locate(finished, M, N, BLOCK_M, BLOCK_N)
         rows = (top + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
         # Narrow pieces need fewer registers, and less shared memory on their way out.
-        pieces = tiles.halves(acc)
+        first, second = tiles.halves(acc)
+        pieces = tiles.halves(first) + tiles.halves(second)
         for piece in tl.static_range(BLOCK_N // PIECE_N):
             edge = left + piece * PIECE_N
             cols = (edge + tl.arange(0, PIECE_N)[None, :]).to(INDEX)
