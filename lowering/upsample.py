@@ -4,6 +4,7 @@ Stock's decomposition is too long for Inductor to keep in one kernel, so it may 
 size of the result. It also runs the code before it again for each of the four neighbours.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,11 +25,12 @@ _OP = torch.ops.aten.upsample_bilinear2d
 _LARGE = 1 << 22  # elements of the result. A smaller one gains nothing, and stock's form may save a launch.
 _STEEP = 4  # times as many rows, from which it pays to store the widened rows first
 _VECTOR = 8  # channels
+_POINT = 15  # bits of a digit after it, and of a side
 
 Load = Callable[[Sequence[sympy.Expr]], Any]
 
 
-def _suits(x: torch.Tensor, size: Sequence[int], *_: Any, **__: Any) -> bool:
+def _suits(x: torch.Tensor, size: Sequence[int], align_corners: bool, *factors: Any, **named: Any) -> bool:
     return (
         _target.serves(x.device)
         and not x.requires_grad
@@ -36,38 +38,59 @@ def _suits(x: torch.Tensor, size: Sequence[int], *_: Any, **__: Any) -> bool:
         and x.dim() == 4
         and len(size) == 2
         and all(isinstance(n, int) and n > 0 for n in (*x.shape, *size))
+        and _plausible(x.shape[2:], size, factors or (named.get("scales_h"), named.get("scales_w")))
         and x.shape[0] * x.shape[1] * size[0] * size[1] >= _LARGE
+        and max(*x.shape[2:], *size) < 2**_POINT
         and size[0] * size[1] >= x.shape[2] * x.shape[3]
     )
 
 
+def _plausible(before: Sequence[int], after: Sequence[int], factors: Sequence[Any]) -> bool:
+    """A direct call can give factors that lead far outside the image."""
+    return all(
+        factor is None or (isinstance(factor, float | int) and 0 < wide <= factor * (narrow + 1))
+        for narrow, wide, factor in zip(before, after, factors, strict=False)
+    )
+
+
 def _by_size(x: torch.Tensor, size: Any, align_corners: bool, factors: Any) -> Any:
-    if x.dim() == 4 and _suits(x, size := upsample_compute_output_size(x.shape, size, factors)):
-        return _OP.default(x, size, align_corners, *factors or ())
+    if _target.serves(x.device) and x.dim() == 4:
+        call: Any = x, upsample_compute_output_size(x.shape, size, factors), align_corners, *(factors or ())
+        if _suits(*call):
+            return _OP.default(*call)
     return NotImplemented
 
 
 def _along(axis: int, load: Load, before: int, after: int, align_corners: bool, factor: float | None) -> Load:
-    """Interpolates in float32, by eager's formula."""
-    scale = (before - 1) / max(after - 1, 1) if align_corners else 1 / factor if factor else before / after
+    """Interpolates in float32, by eager's formula.
 
-    def number(value: float) -> Any:
+    The neighbours are found in fixed point. Triton then sees that a run of results has the same ones, and
+    loads vectors.
+    """
+    step = (before - 1) / max(after - 1, 1) if align_corners else 1 / factor if factor else before / after
+    half = 0.0 if align_corners else 0.5
+    # The step has two digits after the point, so that each product fits in 32 bits.
+    coarse, fine = divmod(math.ceil(step * 4**_POINT), 2**_POINT)
+    start = math.ceil((half * step - half) * 2**_POINT)
+
+    def real(value: float) -> Any:
         return ops.constant(value, torch.float32)
 
+    def whole(value: int) -> Any:
+        return ops.constant(value, torch.int32)
+
     def interpolate(index: Sequence[sympy.Expr]) -> Any:
-        at = ops.to_dtype(ops.index_expr(index[axis], torch.int32), torch.float32)
-        if align_corners:
-            at = at * number(scale)
-        else:
-            at = ops.maximum((at + number(0.5)) * number(scale) - number(0.5), number(0))
-        first, last = ops.to_dtype(at, torch.int32), ops.constant(before - 1, torch.int32)
+        i = ops.index_expr(index[axis], torch.int32)
+        place = i * whole(coarse) + ops.bitwise_right_shift(i * whole(fine), whole(_POINT)) + whole(start)
+        first = ops.maximum(ops.bitwise_right_shift(place, whole(_POINT)), whole(0))
+        at = ops.maximum((ops.to_dtype(i, torch.float32) + real(half)) * real(step) - real(half), real(0))
         share = at - ops.to_dtype(first, torch.float32)
-        places = (ops.minimum(place, last) for place in (first, first + ops.constant(1, torch.int32)))
+        places = (ops.minimum(place, whole(before - 1)) for place in (first, first + whole(1)))
         low, high = (
             load([*index[:axis], ops.indirect_indexing(place, before, False, False), *index[axis + 1 :]])
             for place in places
         )
-        return (number(1) - share) * low + share * high
+        return (real(1) - share) * low + share * high
 
     return interpolate
 
@@ -81,7 +104,7 @@ def _lower(
     scales_w: float | None = None,
 ) -> Any:
     node = V.graph.current_node
-    if not _suits(node.args[0].meta["val"], size):
+    if not _suits(node.args[0].meta["val"], size, align_corners, scales_h, scales_w):
         return stock(x, size, align_corners, scales_h, scales_w)
     images, channels, height, width = x.get_size()
     if [height, width] == list(size):

@@ -4,6 +4,7 @@ A thread keeps the filters of a few channels in registers. It loads each row of 
 to every output row that it belongs to.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from ..matmul import cost
 from ..matmul.product import Product
 from ..strategy import Config, Refusal
 from ..tensor import ceil_div
+from .geometry import Axis
 from .problem import Problem
 
 NAME = "sliding"
@@ -27,8 +29,22 @@ _MOST_REGISTERS = 232
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
-    fitting = shapes(problem, _held(epilogue))
-    return [config for shape in fitting for config in _configs(problem, epilogue, *shape)]
+    down, *others = problem.axes
+    phases = down.dilation if down.stride == 1 and down.padding % down.dilation == 0 else 1
+    fitting = shapes(dataclasses.replace(problem, axes=(_every(phases, down), *others)), _held(epilogue))
+    return [config for shape in fitting for config in _configs(problem, epilogue, phases, *shape)]
+
+
+def _every(phases: int, down: Axis) -> Axis:
+    """Rows that are a dilation apart make an image of their own, in which nothing is dilated."""
+    return dataclasses.replace(
+        down,
+        size=ceil_div(down.size, phases),
+        outputs=ceil_div(down.outputs, phases),
+        padding=down.padding // phases,
+        dilation=down.dilation // phases,
+        step=down.step * phases,
+    )
 
 
 def _held(epilogue: Epilogue) -> int:
@@ -102,10 +118,11 @@ def constants(problem: Problem, strip: int, band: int) -> dict[str, int]:
     return {"STRIP": strip, "BAND": band, "SPAN": _span(problem, strip), "OPEN": open_rows(problem)}
 
 
-def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> list[Config]:
-    device, (down, across), width = problem.device, problem.axes, block_of_channels(problem, vector)
+def _configs(problem: Problem, epilogue: Epilogue, phases: int, vector: int, strip: int) -> list[Config]:
+    device, (whole, across), width = problem.device, problem.axes, block_of_channels(problem, vector)
+    down = _every(phases, whole)
     height = THREADS * vector // width
-    blocks = ceil_div(problem.x.size[0] * ceil_div(across.outputs, strip), height)
+    blocks = ceil_div(problem.x.size[0] * phases * ceil_div(across.outputs, strip), height)
     tiles = blocks * math.ceil(problem.groups / width)
     resident = REGISTERS // (THREADS * registers(problem, vector, strip, _held(epilogue)))
     warm_up, rows = open_rows(problem) - 1, hint(down.outputs)
@@ -132,6 +149,7 @@ def _configs(problem: Problem, epilogue: Epilogue, vector: int, strip: int) -> l
             stages=1,
             programs=tiles * ceil_div(down.outputs, band),
             cycles=cycles(band),
+            options={"down": down, "phases": phases},
             masks={"rows": "row_exists"},
             slots=hint(blocks) * math.ceil(rows / band),
         )

@@ -1,8 +1,11 @@
+import re
+
+import offline
 import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import channels_last
-from support import DEVICE, assert_same, compiled, f16, f32, launches, meta
+from support import DEVICE, assert_same, assert_within_contract, compiled, f16, f32, launches, meta
 
 from inductor_ext import testing
 from inductor_ext.lowering import upsample
@@ -35,6 +38,17 @@ def test_matches_eager(size, last, options, dtype, monkeypatch):
     assert bool(lowered) == (got.shape != x.shape)
 
 
+def test_a_long_row_keeps_the_contract(monkeypatch):
+    """Eager's own places are rounded there, so its float32 result is no standard."""
+    monkeypatch.setattr(upsample, "_LARGE", 1)
+
+    def fn(x):
+        return F.interpolate(x, (1, 7919), mode="bilinear")
+
+    x = torch.randn(1, 1, 1, 3001, device=DEVICE)
+    assert_within_contract(fn, (x,), compiled(fn, x))
+
+
 def test_nothing_of_the_results_size_is_stored_in_float32():
     def fn(x, bias):
         return F.interpolate(x + bias, scale_factor=4, mode="bilinear")
@@ -42,3 +56,12 @@ def test_nothing_of_the_results_size_is_stored_in_float32():
     code = testing.generated_code(fn, channels_last(meta(16, 256, 32, 32)), meta(256, 1, 1))
     assert launches(code) == ["pointwise"] * 2
     assert "torch.float32)" not in code
+
+
+@pytest.mark.parametrize(
+    "x", [meta(8, 21, 65, 65), channels_last(meta(2, 64, 65, 65))], ids=["first", "last"]
+)
+def test_its_loads_are_vectors(x):
+    code = testing.generated_code(lambda x: F.interpolate(x, (520, 520), mode="bilinear"), x)
+    (build,) = offline.build_all("sm_90", re.findall(r"triton\('\w+', '''(.*?)'''", code, re.S)[-1:])
+    assert set(re.findall(r"ld\.global\S*", build["ptx"])) == {"ld.global.v4.b32"}

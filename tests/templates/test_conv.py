@@ -46,6 +46,9 @@ WINDOWS = {
     "wide padding": Conv(
         (1, 16, 4, 9), (16, 1, 2, 3), stride=(3, 1), padding=(4, 0), dilation=(1, 2), dtype=f32
     ),
+    "dilated": Conv((2, 16, 8, 8), (16, 1, 5, 5), dilation=2, padding=4),
+    "dilated and ragged": Conv((3, 6, 11, 7), (6, 1, 3, 3), dilation=(3, 2), padding=(3, 1)),
+    "dilated and unpadded": Conv((1, 8, 9, 5), (8, 1, 3, 2), dilation=(2, 1)),
 }
 OTHER_DEPTHWISE = {
     "1-D": Conv((2, 12, 70), (12, 1, 4), padding=3, last=False),
