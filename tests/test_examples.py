@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import benchmark
+import breakdown
 import language_model
 import measure
 import models
@@ -9,7 +10,9 @@ import op_speedup
 import ops
 import pytest
 import speedup
+import suite
 import torch
+import torch.nn.functional as F
 import train_digits
 from support import INF, NAN, python
 
@@ -133,3 +136,52 @@ def test_a_tie_for_the_top_token_is_counted_apart():
     eager, tokens = torch.tensor([[[0.0, 1], [0, 1]]]), torch.tensor([[0, 0]])
     found = language_model.Agreement.of(torch.tensor([[[1.0, 1], [1, 0]]]), eager, eager, tokens)
     assert (found.top.clear, found.top.differing, found.top.tied) == (2, 1, 1)
+
+
+def test_each_model_of_the_suite_exists():
+    for library in ("torchvision", "timm", "transformers"):
+        pytest.importorskip(library)
+    names = [run.name for family in suite.FAMILIES.values() for run in family]
+    assert len(set(map(models.known, names))) == 24
+
+
+def test_the_summary_has_the_mean_and_the_worst_only_of_accurate_results():
+    results = [{"name": name, "speedup": x, "accurate": True} for name, x in (("a", 4.0), ("b", 1.0))]
+    assert benchmark.summary(results) == "The geometric mean is 2.00x, and the worst 1.00x: b."
+    assert "no mean" in benchmark.summary([*results, {"accurate": False}])
+
+
+def test_a_recorder_counts_the_work_of_each_call():
+    recorder, a, q = breakdown.Recorder(lambda: None), torch.ones(4, 4), torch.ones(1, 2, 8, 16)
+    recorder.record(lambda: (a @ a.T, F.scaled_dot_product_attention(q, q, q, is_causal=True), a.sin()), ())
+    assert [(call.kind, call.flops) for call in recorder.calls] == [
+        ("vendor", 128),
+        ("attention", 4096),
+        ("unfused", 0),
+    ]
+    assert recorder.calls[0].bytes == 2 * a.nbytes
+
+
+def test_time_is_split_by_kind():
+    calls = [
+        breakdown.Call("", kind, 0, 0, "", us, 1) for kind, us in (("ours", 2), ("vendor", 2), ("ours", 4))
+    ]
+    assert breakdown.table(breakdown.by_kind(calls)) == [
+        "  ours          75% of our time, in 2 calls, at 33% of their limit",
+        "  vendor        25% of our time, in 1 calls, at 50% of their limit",
+    ]
+
+
+def test_the_chart_is_drawn_from_the_stored_figures(tmp_path):
+    pytest.importorskip("matplotlib")
+    figures = EXAMPLES.parent / "docs/headline.json"
+    speedup.main(["--json", str(figures), "--chart", str(tmp_path / "chart.svg")])
+    for picture in (tmp_path / "chart.svg", figures.with_suffix(".svg")):
+        for result in json.loads(figures.read_text())["results"]:
+            assert f"{result['speedup']:.2f}x" in picture.read_text()
+
+
+def test_a_chart_needs_figures(capsys):
+    with pytest.raises(SystemExit):
+        speedup.main(["--chart", "chart.svg"])
+    assert "--chart needs --json" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import importlib
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from support import decisions, launches, meta, python
 from torch._inductor.lowering import lowerings
 
 import inductor_ext
-from inductor_ext import _version, config, testing
+from inductor_ext import _version, config, select, templates, testing
 
 
 @pytest.mark.parametrize("version", ["2.10.0", "2.15.0a0+git1234", "3.0.0"])
@@ -67,3 +68,11 @@ from inductor_ext.templates import launch
 print("torch._inductor.lowering" in sys.modules)
 """
     assert python("-c", script).strip() == "False"
+
+
+@pytest.mark.parametrize(("package", "above"), [(templates, "select|lowering"), (select, "lowering")])
+def test_imports_point_one_way(package, above):
+    upwards = re.compile(rf"^\s*(from|import) .*\b({above})\b", re.M)
+    assert [
+        path.name for path in Path(package.__path__[0]).rglob("*.py") if upwards.search(path.read_text())
+    ] == []
