@@ -76,8 +76,9 @@ def _reroute(op: Any, route: Callable[..., Any]) -> None:
     stock = op.py_kernels.pop(DispatchKey.CompositeImplicitAutograd)
 
     @op.py_impl(DispatchKey.CompositeImplicitAutograd)
-    def rerouted(*args: Any) -> Any:
-        return stock(*args) if (result := route(*args)) is NotImplemented else result
+    def rerouted(*args: Any, **kwargs: Any) -> Any:
+        result = NotImplemented if kwargs else route(*args)
+        return stock(*args, **kwargs) if result is NotImplemented else result
 
 
 def _rewrite_before_tracing(stock: Stock, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -67,11 +67,9 @@ def _order(tensor: torch.Tensor) -> list[int]:
 
 
 def _joins_heads(node: Node) -> bool:
-    """Whether its only use is `.transpose(1, 2)`, and then a copy or a reshape."""
+    """Whether its only use is `.transpose(1, 2)`, and then `.contiguous()`, which hides its strides."""
     swaps = all(user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1)) for user in node.users)
-    return swaps and all(
-        last.target in ("contiguous", "reshape") for user in node.users for last in user.users
-    )
+    return swaps and all(last.target == "contiguous" for user in node.users for last in user.users)
 
 
 def _apply(change: _Change, node: Node, call: dict[str, Any]) -> None:
@@ -82,9 +80,7 @@ def _apply(change: _Change, node: Node, call: dict[str, Any]) -> None:
         if change.copies_mask:
             call["attn_mask"] = masks.for_fused_kernels(call["attn_mask"], example(node).dtype)
     # Another kernel may give other strides, which the code after it must not see.
-    if not (
-        _joins_heads(node) and all(last.target == "contiguous" for user in readers for last in user.users)
-    ):
+    if not _joins_heads(node):
         with graph.inserting_before(node.next):
             restored = _laid_out(node, _order(example(node)))
         restored.meta = dict(node.meta)

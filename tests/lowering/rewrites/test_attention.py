@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import DEVICE, INF, assert_same, bf16, compiled, f16, f32, forced, launches, meta
 from torch._inductor.utils import run_and_get_code
 
-from inductor_ext import testing
+from inductor_ext import _target, testing
 from inductor_ext.lowering.rewrites import attention
 
 sdpa = F.scaled_dot_product_attention
@@ -105,7 +105,7 @@ def test_a_padding_mask_is_not_spread_over_the_queries(least, narrowed):
 
 def test_the_query_is_laid_out_so_that_the_heads_join_without_a_copy():
     def fn(q):
-        return sdpa(q * 2, q, q).transpose(1, 2).reshape(2, TOKENS, -1)
+        return sdpa(q * 2, q, q).transpose(1, 2).contiguous().view(2, TOKENS, -1)
 
     assert rewritten(fn, heads())["query"].target == "permute"
 
@@ -152,3 +152,24 @@ def test_grouped_query_attention_matches_eager(name):
 
     args = heads(), heads()[:, :2], heads()[:, :2]
     assert_same(compiled(fn, *args), fn(*args), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_whole_compile_under_inference_mode_and_autocast(dynamic):
+    def fn(q, bias):
+        steps = torch.arange(q.shape[2], device=q.device)
+        with torch.autocast(q.device.type, bf16):
+            return sdpa(q, q, q, steps[:, None] >= steps), sdpa(q, q, q, bias.mT)
+
+    with torch.inference_mode():
+        args = heads(f32), torch.randn(1, 4, TOKENS, TOKENS, device=DEVICE)
+        assert_same(compiled(fn, *args, dynamic=dynamic), fn(*args), atol=2e-2, rtol=2e-2)
+
+
+def test_a_rewrite_that_fails_leaves_the_call_as_it_was(monkeypatch):
+    def fn(q):
+        return sdpa(q, q, q, distance(q) >= 0)
+
+    monkeypatch.setattr(attention, "_laid_out", lambda *_: 1 / 0)
+    monkeypatch.setattr(_target, "forced", lambda: False)
+    assert_same(compiled(fn, q := heads()), fn(q))
