@@ -69,7 +69,8 @@ def _order(tensor: torch.Tensor) -> list[int]:
 def _joins_heads(node: Node) -> bool:
     """Whether its only use is `.transpose(1, 2)`, and then `.contiguous()`, which hides its strides."""
     swaps = all(user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1)) for user in node.users)
-    return swaps and all(last.target == "contiguous" for user in node.users for last in user.users)
+    # Two such copies would become one tensor, and an update of either would show in both.
+    return swaps and [last.target for user in node.users for last in user.users] == ["contiguous"]
 
 
 def _apply(change: _Change, node: Node, call: dict[str, Any]) -> None:

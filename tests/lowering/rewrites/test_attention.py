@@ -173,3 +173,11 @@ def test_a_rewrite_that_fails_leaves_the_call_as_it_was(monkeypatch):
     monkeypatch.setattr(attention, "_laid_out", lambda *_: 1 / 0)
     monkeypatch.setattr(_target, "forced", lambda: False)
     assert_same(compiled(fn, q := heads()), fn(q))
+
+
+def test_two_copies_of_the_result_stay_apart():
+    def fn(q):
+        joined = sdpa(q, q, q, distance(q) >= 0).transpose(1, 2)
+        return joined.contiguous().mul_(2), joined.contiguous()
+
+    assert rewritten(fn, heads())["is_causal"]
