@@ -43,7 +43,5 @@ def guarded_rewrite(rewrite: Callable[[Graph], None], graph: Graph) -> None:
 
 def _try_out(result: Any) -> None:
     """Pointwise code would first run later, when it is too late to fall back."""
-    while isinstance(result, ir.MutableBox):
-        result = result.data
-    if isinstance(result, ir.Pointwise):
-        result.inner_fn_opcount()
+    if isinstance(code := select.unboxed(result), ir.Pointwise):
+        code.inner_fn_opcount()

@@ -17,10 +17,10 @@ def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
 
     It then loops over each row twice, where the row would fit in registers.
     """
+    if not (hint == ReductionHint.DEFAULT and _target.serves(node.get_device()) and V.graph.is_inference):
+        return hint
     reads = node.read_writes.reads
-    along_rows = bool(reads) and all(dep.is_contiguous() for dep in reads)
-    wrong = hint == ReductionHint.DEFAULT and along_rows and _target.serves(node.get_device())
-    return ReductionHint.INNER if wrong and V.graph.is_inference else hint
+    return ReductionHint.INNER if reads and all(dep.is_contiguous() for dep in reads) else hint
 
 
 def with_all_tiles(source: str) -> str:

@@ -5,7 +5,7 @@ A lowering lets stock lower its op, and `enter`s the result. When stock has fuse
 """
 
 from .admission import chained
-from .ledger import Entry, enter, follows_an_entry, keep_apart, leave_to_stock
+from .ledger import Entry, enter, follows_an_entry, keep_apart, leave_to_stock, unboxed
 from .memory import correct_estimate
 from .merging import Merger, Rewrite, require_in_step
 from .record import attach, republish
@@ -29,4 +29,5 @@ __all__ = [
     "republish",
     "require_in_step",
     "settle",
+    "unboxed",
 ]

@@ -57,10 +57,15 @@ def keep_apart(name: str) -> None:
         _current().apart.add(name)
 
 
+def unboxed(value: Any) -> Any:
+    while isinstance(value, ir.MutableBox):
+        value = value.data
+    return value
+
+
 def follows_an_entry(x: ir.IRNode, steps: int = 2) -> bool:
     """Whether it is pointwise code on the result of an entered op, at most so many buffers on."""
-    while isinstance(x, ir.MutableBox):
-        x = x.data
+    x = unboxed(x)
     code = x.data if isinstance(x, ir.ComputedBuffer) else x
     if not (steps and isinstance(code, ir.Pointwise)):
         return False
@@ -74,8 +79,7 @@ def follows_an_entry(x: ir.IRNode, steps: int = 2) -> bool:
 
 def enter(result: Any, entry: Entry) -> None:
     """Have the kernel that stock lowered to `result` race against the entry's strategies."""
-    while isinstance(result, ir.MutableBox):
-        result = result.data
+    result = unboxed(result)
     if isinstance(result, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TemplateBuffer):
         # One lowering may hand its op on to another. The inner one knows what the kernel computes.
         _current().entries.setdefault(result.get_name(), entry)
