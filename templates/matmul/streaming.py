@@ -5,6 +5,7 @@ program starts while the kernel before it still runs, and fetches its first weig
 most half of an SM's shared memory.
 """
 
+from torch._inductor import config as inductor_config
 from torch._inductor import ir
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
@@ -101,6 +102,8 @@ def _weights_are_settled(problem: Problem) -> bool:
     start until all before the graph has ended.
     """
     graph = V.graph
+    if inductor_config.triton.enable_pdl:  # stock's kernels then count on no more than two running at once
+        return False
     given = graph.graph_inputs.keys() | graph.constants.keys()
     if any(w.buffer not in given or w.buffer in graph.mutated_inputs for w in problem.all_weights):
         return False

@@ -46,6 +46,18 @@ def test_none_if_stock_has_dependent_launches_of_its_own():
     assert not re.search(r"^def triton_(per|red).*\n.*gdc_launch_dependents", code, re.M)
 
 
+@pytest.mark.parametrize("stocks_own", [False, True])
+def test_weights_are_fetched_early_only_without_those(stocks_own):
+    """With them, stock's kernels wait only for what they take to be still running."""
+    with (
+        inductor_config.patch({"triton.enable_pdl": stocks_own}),
+        config.patch(mode="force", _only="streaming"),
+    ):
+        code = testing.generated_code(between_norms, meta(16, 1024), meta(1024), meta(1024, 1024))
+    first = re.search(r"overlap\.(admit_next|await_earlier)\(", code)[1]
+    assert first == ("await_earlier" if stocks_own else "admit_next")
+
+
 @pytest.mark.gpu
 def test_the_product_waits_for_the_norm():
     scale, w = q(1024), q(1024, 1024)
