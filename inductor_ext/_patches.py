@@ -116,7 +116,7 @@ GLUON_FULL = Patch(
 PTX = Patch(
     "triton.backends.nvidia.compiler:CUDABackend",
     "make_ptx",
-    "ptxas miscompiles an instruction that LLVM emits.",
+    "ptxas miscompiles an instruction that LLVM emits, and Triton cannot have TMA round to TF32.",
 )
 
 # State that is set aside while a candidate is generated or built, so that it leaves no trace in the graph.

@@ -26,20 +26,20 @@ from .problem import Problem
 
 NAME = "boxes"
 
-_SLAB = _DEPTH = 64
+_SLAB = 64
 _MOST_DIMENSIONS = 5
 
-# (tile, groups, form, share of the peak rate)
+# (tile for 16-bit operands, groups, form, share of the peak rate)
 _TILES = (
-    (Tile(192, 128, _DEPTH), 2, "unrolled", 0.97),
-    (Tile(128, 128, _DEPTH), 2, "unrolled", 0.94),
-    (Tile(256, 64, _DEPTH), 2, "unrolled", 0.8),
-    (Tile(128, 64, _DEPTH), 2, "unrolled", 0.75),
-    (Tile(64, 128, _DEPTH), 2, "unrolled", 0.75),
-    (Tile(128, 128, _DEPTH), 2, "looped", 0.92),
-    (Tile(128, 256, _DEPTH), 2, "together", 1.0),
-    (Tile(256, 128, _DEPTH), 2, "together", 0.98),
-    (Tile(128, 128, _DEPTH), 2, "together", 0.93),
+    (Tile(192, 128, 64), 2, "unrolled", 0.97),
+    (Tile(128, 128, 64), 2, "unrolled", 0.94),
+    (Tile(256, 64, 64), 2, "unrolled", 0.8),
+    (Tile(128, 64, 64), 2, "unrolled", 0.75),
+    (Tile(64, 128, 64), 2, "unrolled", 0.75),
+    (Tile(128, 128, 64), 2, "looped", 0.92),
+    (Tile(128, 256, 64), 2, "together", 1.0),
+    (Tile(256, 128, 64), 2, "together", 0.98),
+    (Tile(128, 128, 64), 2, "together", 0.93),
 )
 
 
@@ -94,7 +94,7 @@ class _Boxed(Product):
 
     @property
     def run(self) -> int:
-        return math.ceil(self.conv.channels / _DEPTH) * _DEPTH
+        return math.ceil(self.conv.channels / _depth(self.conv)) * _depth(self.conv)
 
     @property
     def m(self) -> sympy.Expr:
@@ -108,6 +108,7 @@ class _Boxed(Product):
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if reason := pingpong.why_no_warp_groups(problem):
         raise Refusal(reason)
+    problem.require_tensor_cores((9, 0))
     if problem.groups > 1 or not problem.channels_last or problem.channels == 1:
         raise Refusal("needs one group, with its channels last")
     if problem.as_matmul():
@@ -118,6 +119,11 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     boxed = _Boxed(conv=problem, a=image, b=_filters(problem), sides=sides, phased=phased, **problem.common)
     if not has_32_bit_coordinates(boxed.m):
         raise Refusal("the count of pixels needs more than 31 bits")
+    pingpong.require_along_k(boxed.a, boxed.b)
+    tiles = [
+        (dataclasses.replace(tile, k=_depth(problem)), groups, form, share)
+        for tile, groups, form, share in _TILES
+    ]
     return [
         dataclasses.replace(
             config,
@@ -125,8 +131,15 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             problem=boxed,
             masks={"rows": "row_exists"},
         )
-        for config in pingpong.configs_for(boxed, epilogue, _TILES, direct=False)
+        for config in pingpong.configs_for(boxed, epilogue, tiles, direct=False)
     ]
+
+
+def _depth(problem: Problem) -> int:
+    """Channels in a block: 128 bytes of them, or half of that if a quarter of the work would be on zeros."""
+    whole = 128 // problem.dtype.itemsize
+    halves = math.ceil(2 * problem.channels / whole)
+    return whole // 2 if halves in (1, 3) else whole
 
 
 def _limits(problem: Problem) -> list[sympy.Expr]:
@@ -154,10 +167,10 @@ def _describe(problem: Problem, sides: tuple[int, ...], phased: tuple[bool, ...]
             raise Refusal("a side is not known to be a multiple of its stride")
         if i < len(problem.axes) - 1:
             dimensions.append((sympy.Integer(axis.stride), axis.step, 1))
-        elif problem.channels % _DEPTH == 0:
+        elif problem.channels % _depth(problem) == 0:
             channels += (axis.stride - 1) * axis.step  # which saves a dimension
         else:
-            raise Refusal(f"with a stride, the channels must be a multiple of {_DEPTH}")
+            raise Refusal(f"with a stride, the channels must be a multiple of {_depth(problem)}")
     # TMA is slower through a box whose inner dimensions are 1 long. Moving them out moves no pixel.
     order = tuple(sorted(range(len(dimensions)), key=lambda i: dimensions[i][2] > 1))
     size, stride, extents = zip(*(dimensions[i] for i in order), strict=True)

@@ -52,6 +52,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if problem.depthwise:
         raise Refusal("a depthwise convolution would leave its tiles almost empty")
     device, found = problem.device, []
+    in_registers = problem.dtype.itemsize == 2 and not pingpong.why_no_warp_groups(problem)
     for rows, widest, stages, most in _TILES:
         product = Im2col.of(problem, 1 if _updates_in_place(epilogue) else _bundle(problem, widest))
         if gluon := stages == 0:
@@ -61,9 +62,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         depth_bytes = steps * tile.k * problem.dtype.itemsize
         if steps > _MOST_STEPS or depth_bytes > _MOST_BYTES:
             continue
-        if gluon and (
-            tile.m < 64 or tile.m * depth_bytes > _MOST_HELD or pingpong.why_no_warp_groups(problem)
-        ):
+        if gluon and (tile.m < 64 or tile.m * depth_bytes > _MOST_HELD or not in_registers):
             continue
         buffers = tile.m * (stages * depth_bytes + max(stages, 1) * tile.n * epilogue.bytes_per_element)
         resident = min(most, device.programs_per_sm(tile.n * depth_bytes + math.ceil(buffers)))

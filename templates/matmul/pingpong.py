@@ -7,11 +7,13 @@ can instead work together on one larger tile, which reads less.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
+from ..matrix import Matrix
 from ..parts import team
 from ..strategy import Config, Refusal
 from ..tensor import has_32_bit_coordinates, is_multiple
@@ -51,7 +53,9 @@ _EXACT_TILES = ((Tile(128, 128, 64), 2, "together", 0.95),)
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if reason := why_no_warp_groups(problem):
         raise Refusal(reason)
+    problem.require_tensor_cores((9, 0))
     problem.require_tma()
+    require_along_k(problem.a, problem.b)
     dtypes = [matrix.dtype for matrix in epilogue.tma_stores.values()]
     # With nothing to read or write by pointer, the result leaves by TMA.
     direct = len(dtypes) == len(epilogue.stores) and len(set(dtypes)) == 1 and dtypes[0].itemsize == 2
@@ -68,9 +72,13 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 def why_no_warp_groups(problem: Product) -> str | None:
     if problem.device.interpreted:
         return "Triton's interpreter does not run Gluon"
-    if problem.device.capability != (9, 0):
-        return "needs the warp-group MMAs of sm_90"
-    return None if problem.dtype.itemsize <= 2 else "needs operands of 16 bits or fewer"
+    return None if problem.device.capability == (9, 0) else "needs the warp-group MMAs of sm_90"
+
+
+def require_along_k(a: Any, b: Matrix) -> None:
+    """These MMAs cannot transpose TF32."""
+    if b.dtype == torch.float32 and (a.column_major or not b.column_major):
+        raise Refusal("float32 operands must be contiguous along K")
 
 
 def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:

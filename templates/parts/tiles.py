@@ -90,6 +90,12 @@ def to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tma_rounds_to_tf32() -> None:
+    """Has all of this kernel's float32 descriptors round what they load. `assembly` acts on the comment."""
+    tl.inline_asm_elementwise("// TMA rounds to TF32", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def round_now(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round to 16 bits, two to a register, at this very point.
 

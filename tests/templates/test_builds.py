@@ -142,6 +142,14 @@ def test_resident_programs_fit_on_an_sm_together(problem):
     assert build["spilled"] == 0
 
 
+def test_tma_rounds_both_operands_to_tf32():
+    fn, *args = CONVOLUTIONS["3x3"]
+    with config.patch(effort="none", _only="boxes"):
+        (build,) = offline.build_choices("sm_90", fn, *(arg.float() for arg in args), most=1).values()
+    assert re.findall(r"tensormap\.replace\.tile\.elemtype.*, (\w+);", build["ptx"]) == ["0xB"] * 2
+    assert (build["spilled"] <= SPILL_LIMIT, build["warnings"]) == (True, [])
+
+
 def test_indices_are_not_added_two_to_a_register():
     """Triton 3.6 would do that here, and ptxas would get it wrong."""
     with config.patch(effort="full", _only="resident 64x32x16 in registers 3"):

@@ -27,6 +27,10 @@ DENSE = {
     "padded 1x1": Conv((2, 16, 6, 7), (16, 16, 1, 1), stride=3, padding=1),
     "3-D": Conv((2, 16, 4, 5, 6), (24, 16, 3, 2, 3), padding=(1, 0, 2)),
 }
+HALF_BLOCKS = {
+    "32 channels": Conv((3, 32, 10, 8), (72, 32, 3, 3), stride=2, padding=1),
+    "80 channels": Conv((2, 80, 9, 7), (72, 80, 3, 3), padding=1, dtype=bf16),
+}
 SHORT = {
     "stem": Conv((2, 3, 18, 20), (24, 3, 7, 7), stride=2, padding=3, dtype=bf16),
     "stem, odd width": Conv((2, 3, 9, 11), (70, 3, 3, 3), padding=1),
@@ -76,7 +80,7 @@ CASES = [
     ),
     *cases("matmul persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
     *cases("matmul pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
-    *cases("boxes", DENSE, gpu),
+    *cases("boxes", DENSE | HALF_BLOCKS, gpu),
     *cases("sliding", WINDOWS),
     *cases("direct", {"3x3": WINDOWS["3x3"]} | OTHER_DEPTHWISE),
 ]
@@ -141,7 +145,23 @@ LARGE = {
     "depthwise": Conv((9, 72, 45, 47), (72, 1, 5, 5), padding=2, dtype=bf16),
     "plain depthwise": Conv((9, 72, 1001), (72, 1, 4), padding=3, last=False),
     "TF32": Conv((2, 35, 29, 38), (70, 35, 3, 3), padding=1, dtype=f32),
+    "TF32 by TMA": Conv((19, 96, 30, 26), (200, 96, 3, 3), stride=2, padding=1, dtype=f32),
+    "half blocks": Conv((19, 96, 30, 26), (200, 96, 3, 3), stride=2, padding=1),
 }
+
+
+@gpu
+@pytest.mark.parametrize("strategy", ["gather", "boxes"])
+def test_tf32_is_as_accurate_as_cudnn(strategy):
+    """Tensor cores truncate, which on positive operands would add up to a bias."""
+    conv = LARGE["TF32 by TMA"]
+    args = conv.operands(lambda *shape, dtype: torch.rand(shape, device=DEVICE))
+    with forced(strategy) as made:
+        got = torch.compile(conv)(*args)
+    if "sm_" in (reason := made[0].refusals.get(strategy, "")):
+        pytest.skip(reason)
+    assert made[0].ours
+    assert_within_contract(conv, args, got)
 
 
 @gpu

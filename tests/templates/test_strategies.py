@@ -157,9 +157,10 @@ def tf32(allowed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["tensor_core", "persistent"])
+@pytest.mark.parametrize("strategy", ["tensor_core", "persistent", "pingpong"])
 def test_tf32_is_as_accurate_as_cublas(strategy):
-    args = torch.randn(520, 1024, device=DEVICE), torch.randn(1024, 264, device=DEVICE)
+    """Tensor cores truncate, which on positive operands would add up to a bias."""
+    args = torch.rand(520, 1024, device=DEVICE), torch.rand(264, 1024, device=DEVICE).T
     with tf32(True):
         with forced(strategy) as made:
             got = torch.compile(torch.mm)(*args)
@@ -178,3 +179,11 @@ def test_every_config_agrees_with_cublas(residual, dtype):
 
     args = [q(*shape, dtype=dtype) for shape in ((20001, 328), (1000, 328), (1000,), (20001, 1000))]
     assert len(verify_every_config(fn, *args)) >= 7
+
+
+@pytest.mark.gpu
+def test_every_ping_pong_config_agrees_with_cublas_in_tf32():
+    args = [q(*shape, dtype=f32) for shape in ((20001, 328), (1000, 328), (1000,), (20001, 1000))]
+    with tf32(True):
+        names = verify_every_config(lambda x, w, b, y: F.linear(x, w, b).relu() + y, *args, only="pingpong")
+    assert len(names) >= 3 or torch.cuda.get_device_capability() != (9, 0)
