@@ -4,7 +4,7 @@ One that runs just before ours lets ours start under it. One that runs after our
 also launched early itself, and waits for those before it ahead of its first load. A graph's first kernel is
 never of that kind, so nothing starts until all before the graph has ended.
 
-Other kernels are launched as usual. Starting all of them early gains about 1% if none admits the next. If all
+Other kernels are launched as usual. Starting all of them early gains under 1% if none admits the next. If all
 do, it gains up to 3% on some models and loses 10% on others.
 """
 
