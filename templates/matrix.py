@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
 from torch._inductor import ir
@@ -132,3 +133,8 @@ class Joined(Matrix):
 
     def why_not_tma(self) -> str | None:
         return next(filter(None, (member.why_not_tma() for member in self.members)), None)
+
+
+def along_k(a: Any, b: Matrix) -> bool:
+    """Whether neither operand of `a @ b` has to be transposed for an MMA. `a` may stand in for a matrix."""
+    return not a.column_major and b.column_major

@@ -29,17 +29,17 @@ NAME = "boxes"
 _SLAB = 64
 _MOST_DIMENSIONS = 5
 
-# (tile for 16-bit operands, groups, form, share of the peak rate)
+# (rows, columns, groups, form, share of the peak rate)
 _TILES = (
-    (Tile(192, 128, 64), 2, "unrolled", 0.97),
-    (Tile(128, 128, 64), 2, "unrolled", 0.94),
-    (Tile(256, 64, 64), 2, "unrolled", 0.8),
-    (Tile(128, 64, 64), 2, "unrolled", 0.75),
-    (Tile(64, 128, 64), 2, "unrolled", 0.75),
-    (Tile(128, 128, 64), 2, "looped", 0.92),
-    (Tile(128, 256, 64), 2, "together", 1.0),
-    (Tile(256, 128, 64), 2, "together", 0.98),
-    (Tile(128, 128, 64), 2, "together", 0.93),
+    (192, 128, 2, "unrolled", 0.97),
+    (128, 128, 2, "unrolled", 0.94),
+    (256, 64, 2, "unrolled", 0.8),
+    (128, 64, 2, "unrolled", 0.75),
+    (64, 128, 2, "unrolled", 0.75),
+    (128, 128, 2, "looped", 0.92),
+    (128, 256, 2, "together", 1.0),
+    (256, 128, 2, "together", 0.98),
+    (128, 128, 2, "together", 0.93),
 )
 
 
@@ -120,10 +120,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not has_32_bit_coordinates(boxed.m):
         raise Refusal("the count of pixels needs more than 31 bits")
     pingpong.require_along_k(boxed.a, boxed.b)
-    tiles = [
-        (dataclasses.replace(tile, k=_depth(problem)), groups, form, share)
-        for tile, groups, form, share in _TILES
-    ]
+    tiles = [(Tile(m, n, _depth(problem)), groups, form, share) for m, n, groups, form, share in _TILES]
     return [
         dataclasses.replace(
             config,

@@ -13,7 +13,7 @@ import torch
 from torch.utils._sympy.functions import Min
 
 from ..epilogue import Epilogue
-from ..matrix import Matrix
+from ..matrix import Matrix, along_k
 from ..parts import team
 from ..strategy import Config, Refusal
 from ..tensor import has_32_bit_coordinates, is_multiple
@@ -77,7 +77,7 @@ def why_no_warp_groups(problem: Product) -> str | None:
 
 def require_along_k(a: Any, b: Matrix) -> None:
     """These MMAs cannot transpose TF32."""
-    if b.dtype == torch.float32 and (a.column_major or not b.column_major):
+    if b.dtype == torch.float32 and not along_k(a, b):
         raise Refusal("float32 operands must be contiguous along K")
 
 

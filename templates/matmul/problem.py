@@ -6,7 +6,7 @@ import sympy
 import torch
 
 from ..epilogue import Epilogue
-from ..matrix import Matrix
+from ..matrix import Matrix, along_k
 from ..parts.maths import HALVES
 from ..strategy import Refusal
 from ..tensor import Tensor
@@ -85,7 +85,7 @@ class Problem(Product):
                 raise Refusal(f"TMA cannot read the {name} operand: {reason}")
         if self.b.dtype != self.dtype:
             raise Refusal("its operands differ in dtype")
-        if self.dtype.itemsize == 1 and (self.a.column_major or not self.b.column_major):
+        if self.dtype.itemsize == 1 and not along_k(self.a, self.b):
             raise Refusal("8-bit operands must be contiguous along K")
         if self.second:
             self.second.require_tma()

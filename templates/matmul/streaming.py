@@ -12,6 +12,7 @@ from torch._inductor.virtualized import V
 
 from ..device import register_limit
 from ..epilogue import Epilogue
+from ..matrix import along_k
 from ..strategy import Config, Refusal
 from ..tensor import is_multiple
 from . import cost
@@ -90,8 +91,8 @@ def _require_stream(problem: Problem, epilogue: Epilogue) -> None:
     problem.require_tensor_cores(since=(8, 0))
     if problem.dtype.itemsize != 2 or epilogue.reduces:
         raise Refusal("needs a first operand of 16 bits, and an epilogue with no sums")
-    along_k = not problem.a.column_major and problem.b.column_major
-    if not (along_k and problem.aligned and problem.k.is_number and is_multiple(problem.k, 16)):
+    static = problem.k.is_number
+    if not (along_k(problem.a, problem.b) and problem.aligned and static and is_multiple(problem.k, 16)):
         raise Refusal("needs aligned operands that are contiguous along a static K")
 
 
