@@ -157,10 +157,17 @@ def tf32(allowed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["tensor_core", "persistent", "pingpong"])
-def test_tf32_is_as_accurate_as_cublas(strategy):
+@pytest.mark.parametrize(
+    ("strategy", "draw", "along_k"),
+    [
+        *((name, torch.randn, False) for name in ("tensor_core", "persistent")),
+        *((name, torch.rand, True) for name in ("tensor_core", "persistent", "pingpong")),
+    ],
+)
+def test_tf32_is_as_accurate_as_cublas(strategy, draw, along_k):
     """Tensor cores truncate, which on positive operands would add up to a bias."""
-    args = torch.rand(520, 1024, device=DEVICE), torch.rand(264, 1024, device=DEVICE).T
+    a = draw(520, 1024, device=DEVICE)
+    args = a, draw(264, 1024, device=DEVICE).T if along_k else draw(1024, 264, device=DEVICE)
     with tf32(True):
         with forced(strategy) as made:
             got = torch.compile(torch.mm)(*args)
