@@ -36,7 +36,6 @@ def add(state: tl.tuple, tile: tl.tensor, exists: tl.tensor, value: tl.tensor) -
 
 @triton.jit
 def _inverse(count: tl.tensor) -> tl.tensor:
-    count = tl.maximum(count, 1.0)
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [count], tl.float32, True, 1)
 
 
@@ -46,9 +45,15 @@ def _pooled(means: tl.tensor, squares: tl.tensor, counts: tl.tensor, AXIS: tl.co
         return means, squares, counts
     else:  # Triton would compile code after a return too
         count = tl.sum(counts, AXIS, keep_dims=True)
-        mean = tl.sum(means * counts, AXIS, keep_dims=True) * _inverse(count)
-        away = means - mean
-        return mean, tl.sum(squares + away * counts * away, AXIS, keep_dims=True), count
+        inverse = _inverse(tl.maximum(count, 1.0))
+        rough = tl.sum(means * counts, AXIS, keep_dims=True) * inverse
+        away = means - rough
+        rest = tl.sum(away * counts, AXIS, keep_dims=True)
+        squares = tl.sum(squares + away * counts * away, AXIS, keep_dims=True)
+        # `rough` can be an ulp off, which would give a constant column a spread.
+        mean = rough + rest * inverse
+        shift = mean - rough
+        return mean, squares + shift * (shift * count - 2 * rest), count
 
 
 @triton.jit
@@ -68,7 +73,7 @@ def add_moments(
         0,
     )
     count, away = state[2] + weight, mean - state[0]
-    step = away * (weight * _inverse(count))
+    step = away * tl.where(state[2] > 0, weight * _inverse(count), 1.0)
     return state[0] + step, state[1] + squares + away * (step * state[2]), count
 
 

@@ -86,6 +86,19 @@ def test_a_variance_is_accurate_beside_a_large_mean(only):
     torch.testing.assert_close(got, variance(*(arg.double() for arg in args)).float(), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_constant_channel_has_no_variance(name):
+    conv = CONVOLUTIONS[name]
+    x, weight = conv.operands()
+    shift = torch.randn(conv.weight[0], 1, 1, device=DEVICE) * 4096
+
+    with forced(name.split(",")[0]) as made:
+        _, variance, mean = torch.compile(lambda x, w: statistics(conv(x, w) + shift))(x, weight.zero_())
+    assert SUMS in made[0].winner
+    assert not variance.any()
+    assert torch.equal(mean, shift.flatten())
+
+
 @pytest.mark.parametrize(
     "fn",
     [
