@@ -168,6 +168,8 @@ class TileKernel(TritonTemplateKernel):
         name, exists = self.current_node.node.get_name(), " & ".join(self._masks(["ROWS"])) or None
         function = "add" if reduction_type == "sum" else "add_moments"
         operands = (value, 0.0, 1.0) if reduction_type == "welford_reduce" else tree_leaves(value)
+        if reduction_type != "sum":
+            operands = (*operands, self.epilogue.output.dtype in HALVES)
         for i, column_sum in enumerate(self.epilogue.sums):
             if name == column_sum.buffers[0]:
                 arguments = ", ".join(map(str, [f"sums{i}", self._results[0], exists, *operands]))

@@ -40,20 +40,24 @@ def _inverse(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pooled(means: tl.tensor, squares: tl.tensor, counts: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+def _pooled(
+    means: tl.tensor, squares: tl.tensor, counts: tl.tensor, AXIS: tl.constexpr, SHORT: tl.constexpr
+) -> tl.tuple:
+    """SHORT says that equal means add up exactly, as a tile's values do if they have 16 bits."""
     if means.shape[AXIS] == 1:
         return means, squares, counts
     else:  # Triton would compile code after a return too
         count = tl.sum(counts, AXIS, keep_dims=True)
         inverse = _inverse(tl.maximum(count, 1.0))
-        rough = tl.sum(means * counts, AXIS, keep_dims=True) * inverse
-        away = means - rough
-        rest = tl.sum(away * counts, AXIS, keep_dims=True)
-        squares = tl.sum(squares + away * counts * away, AXIS, keep_dims=True)
-        # `rough` can be an ulp off, which would give a constant column a spread.
-        mean = rough + rest * inverse
-        shift = mean - rough
-        return mean, squares + shift * (shift * count - 2 * rest), count
+        total = tl.sum(means * counts, AXIS, keep_dims=True)
+        mean = total * inverse
+        # That can be an ulp off, which would give a constant column a spread.
+        if SHORT:
+            mean += tl.fma(-mean, count, total) * inverse
+        else:
+            mean += tl.sum((means - mean) * counts, AXIS, keep_dims=True) * inverse
+        away = means - mean
+        return mean, tl.sum(squares + away * counts * away, AXIS, keep_dims=True), count
 
 
 @triton.jit
@@ -64,6 +68,7 @@ def add_moments(
     value: tl.tensor,
     squares: tl.tensor,
     weight: tl.tensor,
+    SHORT: tl.constexpr,
 ) -> tl.tuple:
     KEPT: tl.constexpr = state[0].shape[1]
     mean, squares, weight = _pooled(
@@ -71,6 +76,7 @@ def add_moments(
         _counted(squares, tile, exists, KEPT),
         _counted(weight, tile, exists, KEPT),
         0,
+        SHORT,
     )
     count, away = state[2] + weight, mean - state[0]
     step = away * tl.where(state[2] > 0, weight * _inverse(count), 1.0)
@@ -83,7 +89,7 @@ def totals(state: tl.tuple) -> tl.tuple:
     if len(state) == 1:
         pooled = (tl.sum(state[0], 1, keep_dims=True),)
     else:
-        pooled = _pooled(state[0], state[1], state[2], 1)
+        pooled = _pooled(state[0], state[1], state[2], 1, False)
     rows = ()
     for i in tl.static_range(len(state)):
         rows += (pooled[i].reshape(1, state[0].shape[2]),)  # type: ignore[assignment]

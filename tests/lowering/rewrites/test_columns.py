@@ -1,5 +1,7 @@
 """Sums down the columns of a result, as in training."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from support import (
     DEVICE,
     assert_within_contract,
     decisions,
+    f16,
     f32,
     forced,
     launches,
@@ -76,6 +79,7 @@ def test_the_sums_of_a_batch_norms_gradient_after_a_strided_convolution(groups):
 def test_a_variance_is_accurate_beside_a_large_mean(only):
     conv = CONVOLUTIONS[only]
     args = *conv.operands(), torch.full((conv.weight[0], 1, 1), 4096.0, device=DEVICE)
+    args[1][0] = 0  # one channel has no spread at all
 
     def variance(x, w, shift):
         return statistics(conv(x, w) + shift)[1]
@@ -86,17 +90,21 @@ def test_a_variance_is_accurate_beside_a_large_mean(only):
     torch.testing.assert_close(got, variance(*(arg.double() for arg in args)).float(), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_a_constant_channel_has_no_variance(name):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("gather", f16), ("resident", f16), ("direct", f16), ("direct", f32)], ids=str
+)
+def test_a_constant_channel_has_no_variance(name, dtype):
+    """2,055 rows leave 7 in the last tile, and the reciprocal of 7 rounds badly."""
     conv = CONVOLUTIONS[name]
+    conv = dataclasses.replace(conv, x=(1, conv.x[1], 15, 134 + conv.weight[3]), dtype=dtype)
     x, weight = conv.operands()
-    shift = torch.randn(conv.weight[0], 1, 1, device=DEVICE) * 4096
+    shift = torch.randn(conv.weight[0], 1, 1, device=DEVICE, dtype=dtype) * 4096
 
-    with forced(name.split(",")[0]) as made:
+    with forced(name) as made:
         _, variance, mean = torch.compile(lambda x, w: statistics(conv(x, w) + shift))(x, weight.zero_())
     assert SUMS in made[0].winner
     assert not variance.any()
-    assert torch.equal(mean, shift.flatten())
+    assert torch.equal(mean, shift.flatten().float())
 
 
 @pytest.mark.parametrize(
