@@ -15,7 +15,6 @@ from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._pytree import tree_leaves
 
 from . import rendering
 from .column_sums import ColumnSum
@@ -166,10 +165,11 @@ class TileKernel(TritonTemplateKernel):
             return self._along_rows(reduction_type, value)
         # The template has started the sums, and stores them at its end.
         name, exists = self.current_node.node.get_name(), " & ".join(self._masks(["ROWS"])) or None
-        function = "add" if reduction_type == "sum" else "add_moments"
-        operands = (value, 0.0, 1.0) if reduction_type == "welford_reduce" else tree_leaves(value)
-        if reduction_type != "sum":
-            operands = (*operands, self.epilogue.output.dtype in HALVES)
+        if reduction_type == "sum":
+            function, operands = "add", [value]
+        else:
+            moments = (value, 0.0, 1.0) if reduction_type == "welford_reduce" else value
+            function, operands = "add_moments", [*moments, self.epilogue.output.dtype in HALVES]
         for i, column_sum in enumerate(self.epilogue.sums):
             if name == column_sum.buffers[0]:
                 arguments = ", ".join(map(str, [f"sums{i}", self._results[0], exists, *operands]))
