@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import sympy
+from torch._inductor.scheduler import SchedulerNode
 
 from .matrix import BATCH, COLS, ROWS, Matrix
+from .parts.maths import HALVES
 from .strategy import Config
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ SLOT = sympy.Symbol("nth_slot", integer=True, nonnegative=True)
 
 ACROSS_WARPS = 1.2  # times the estimate, if each tile's sums pass between warps
 _VECTOR = 8  # columns that a thread holds side by side
+# Stock masks the rows of a first stage unless they fill the slots evenly.
+_MASKING = {"index_expr", "constant", "lt", "masked"}
+_PLAIN_SUM = {"load", "to_dtype", "reduction", "store_reduction", "output", *_MASKING}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,12 @@ class ColumnSum:
 
 def fewest_slots(sums: Sequence[ColumnSum]) -> int:
     return min(column_sum.slots for column_sum in sums)
+
+
+def sums_16_bit_values(node: SchedulerNode, product: Matrix) -> bool:
+    """Only the product is rounded. What is computed from it stays in float32, whatever its dtype."""
+    reads = {read.name for read in node.read_writes.reads}
+    return product.dtype in HALVES and reads == {product.buffer} and node._body.op_counts.keys() <= _PLAIN_SUM
 
 
 def rows_kept(epilogue: "Epilogue", rows: int, cols: int, warps: int, after_mma: bool) -> int:

@@ -17,7 +17,7 @@ from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 from . import rendering
-from .column_sums import ColumnSum
+from .column_sums import ColumnSum, sums_16_bit_values
 from .epilogue import Epilogue
 from .matrix import COLS, ROWS, simplify
 from .overrides import Overrides
@@ -169,7 +169,8 @@ class TileKernel(TritonTemplateKernel):
             function, operands = "add", [value]
         else:
             moments = (value, 0.0, 1.0) if reduction_type == "welford_reduce" else value
-            function, operands = "add_moments", [*moments, self.epilogue.output.dtype in HALVES]
+            short = sums_16_bit_values(self.current_node, self.epilogue.output)
+            function, operands = "add_moments", [*moments, short]
         for i, column_sum in enumerate(self.epilogue.sums):
             if name == column_sum.buffers[0]:
                 arguments = ", ".join(map(str, [f"sums{i}", self._results[0], exists, *operands]))

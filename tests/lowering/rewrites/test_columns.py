@@ -1,6 +1,7 @@
 """Sums down the columns of a result, as in training."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -91,20 +92,47 @@ def test_a_variance_is_accurate_beside_a_large_mean(only):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("gather", f16), ("resident", f16), ("direct", f16), ("direct", f32)], ids=str
+    ("name", "dtype", "addend"),
+    [
+        ("gather", f16, None),
+        ("gather", f16, f16),
+        ("gather", f16, f32),
+        ("resident", f16, None),
+        ("direct", f16, None),
+        ("direct", f32, f32),
+    ],
+    ids=str,
 )
-def test_a_constant_channel_has_no_variance(name, dtype):
+def test_a_constant_channel_has_no_variance(name, dtype, addend):
     """2,055 rows leave 7 in the last tile, and the reciprocal of 7 rounds badly."""
     conv = CONVOLUTIONS[name]
-    conv = dataclasses.replace(conv, x=(1, conv.x[1], 15, 134 + conv.weight[3]), dtype=dtype)
+    size = 1, conv.x[1], 14 + conv.weight[2], 136 + conv.weight[3]
+    conv = dataclasses.replace(conv, x=size, padding=0, dtype=dtype)
     x, weight = conv.operands()
-    shift = torch.randn(conv.weight[0], 1, 1, device=DEVICE, dtype=dtype) * 4096
+    x.fill_(37.25)
+    shift = torch.randn(conv.weight[0], 1, 1, device=DEVICE, dtype=addend) if addend else None
+
+    def fn(x, w):
+        return statistics(conv(x, w).float() + shift if addend else conv(x, w))
 
     with forced(name) as made:
-        _, variance, mean = torch.compile(lambda x, w: statistics(conv(x, w) + shift))(x, weight.zero_())
+        y, variance, mean = torch.compile(fn)(x, weight)
     assert SUMS in made[0].winner
     assert not variance.any()
-    assert torch.equal(mean, shift.flatten().float())
+    assert torch.equal(mean, y[0, :, 0, 0].float())
+
+
+@pytest.mark.parametrize("size", [(64, 16, 58, 58), (1, 16, 17, 139)], ids=["even", "ragged"])
+@pytest.mark.parametrize(
+    ("dtype", "after", "short"),
+    [(f16, lambda y: y, True), (f16, lambda y: y + 0.1, False), (f32, lambda y: y, False)],
+)
+def test_only_a_16_bit_product_takes_the_shortcut_to_its_mean(dtype, after, short, size):
+    """Pointwise code does not round to 16 bits, whatever the graph's dtypes say."""
+    x, weight = channels_last(meta(*size, dtype=dtype)), meta(16, 1, 3, 3, dtype=dtype)
+    with config.patch(mode="force"):
+        code = testing.generated_code(lambda x, w: statistics(after(F.conv2d(x, w, groups=16))), x, weight)
+    assert set(re.findall(r"columns\.add_moments\(.*, (\w+)\)", code)) == {str(short)}
 
 
 @pytest.mark.parametrize(
