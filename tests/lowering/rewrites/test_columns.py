@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ from support import quarters as q
 from track import sabotage
 
 from inductor_ext import config, testing
+from inductor_ext.testing import _repairs
 
 SUMS = "column sums"
 
@@ -89,6 +91,13 @@ def test_a_variance_is_accurate_beside_a_large_mean(only):
         got = torch.compile(variance)(*args)
     assert SUMS in made[0].winner
     torch.testing.assert_close(got, variance(*(arg.double() for arg in args)).float(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.interpreter
+def test_a_variance_is_accurate_if_reciprocals_are_an_ulp_off(monkeypatch):
+    """A GPU's may be. The interpreter's are correctly rounded."""
+    monkeypatch.setitem(_repairs._INSTRUCTIONS, "rcp.approx.ftz.f32", lambda x: np.nextafter(1 / x, np.inf))
+    test_a_variance_is_accurate_beside_a_large_mean("sliding")
 
 
 @pytest.mark.parametrize(
