@@ -35,6 +35,7 @@ from .rewrites import (
     rotary,
     scales,
     shared_heads,
+    shared_weights,
     siblings,
     tables,
     weights,
@@ -76,7 +77,11 @@ REROUTED: dict[Any, Callable[..., Any]] = {**upsample.REROUTED}
 REWRITES = [*decomposed_activation.REWRITES]
 
 #: (pattern, test of a match, change to the graph)
-GRAPH_REWRITES = [*gradient_layout.GRAPH_REWRITES, *shared_heads.GRAPH_REWRITES]
+GRAPH_REWRITES = [
+    *gradient_layout.GRAPH_REWRITES,
+    *shared_heads.GRAPH_REWRITES,
+    *shared_weights.GRAPH_REWRITES,
+]
 
 #: Changes to Dynamo's graph, before it is traced into ATen ops.
 EARLY_REWRITES = [attention.rewrite, conv1d.rewrite]

@@ -1,0 +1,49 @@
+"""A batch of products with one weight is a single matmul.
+
+before:  bmm(x.transpose(0, 1), w.expand(tokens, -1, -1)), with one short matrix for each token
+after:   x.flatten(0, 1) @ w, and the pointwise code after it reads the rows where they are
+
+PyTorch makes the first of `linear` on a transposed input, as in `nn.MultiheadAttention`, if the weight needs
+no gradient.
+"""
+
+import torch
+from torch._inductor.pattern_matcher import Arg, CallFunction, Match
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from inductor_ext import _target
+
+
+def _applies(match: Match) -> bool:
+    x, weights = (node.meta["val"] for node in match.args)
+    batches, rows, _ = x.shape
+    foldable = batches > 1, rows > 1, x.stride(1) == batches * x.stride(0), weights.stride(0) == 0
+    return (
+        _target.serves(x.device)
+        and all(map(statically_known_true, foldable))
+        and _read_in_any_order(match.output_node())
+    )
+
+
+def _read_in_any_order(node: Node) -> bool:
+    """Any reader but pointwise code could need a copy in the first order."""
+    return all(
+        _read_in_any_order(user)
+        if getattr(user.target, "is_view", False)
+        else torch.Tag.pointwise in getattr(user.target, "tags", ())
+        for user in node.users
+    )
+
+
+def _as_one(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    batches, rows, depth = x.shape
+    product = x.transpose(0, 1).reshape(rows * batches, depth) @ weights[0]
+    return product.reshape(rows, batches, weights.shape[2]).transpose(0, 1).contiguous()
+
+
+def _fold(match: Match, x: Node, weights: Node) -> None:
+    match.replace_by_example(_as_one, [x, weights])
+
+
+GRAPH_REWRITES = [(CallFunction(torch.ops.aten.bmm.default, Arg(), Arg()), _applies, _fold)]
