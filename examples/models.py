@@ -179,12 +179,13 @@ def for_training(work: Workload, dtype: torch.dtype) -> Workload:
     return dataclasses.replace(work, name=f"{name} training", autocast=dtype)
 
 
+@torch.no_grad()
 def workload(
     name: str, batch: int, tokens: int, dtype: torch.dtype, device: str = "cuda", channels_first: bool = False
 ) -> Workload:
     torch.manual_seed(0)
     model, takes = find(name)()
-    model = model.eval().requires_grad_(False)
+    model.eval()
     # A head or a layer scale that starts at zero would hide every error before it.
     for parameter in model.parameters():
         if parameter.abs().max() < 1e-3:
@@ -212,6 +213,8 @@ class Run:
     dtype: str = "bfloat16"
     tokens: int = 512
     channels_first: bool = False
+    frozen: bool = False
+    """Whether `requires_grad` is off, which changes how PyTorch computes `linear` on a transposed input."""
 
     def workload(self, train: bool = False, device: str = "cuda") -> Workload:
         dtype = DTYPES[self.dtype]
@@ -219,4 +222,7 @@ class Run:
         work = workload(self.name, self.batch, self.tokens, stored, device, self.channels_first)
         if self.dtype == "tf32":
             work = dataclasses.replace(work, name=work.name.replace("float32", "tf32"), tf32=True)
+        if self.frozen and not train:
+            assert isinstance(work.fn, torch.nn.Module)
+            work = dataclasses.replace(work, name=f"{work.name} frozen", fn=work.fn.requires_grad_(False))
         return for_training(work, dtype) if train else work

@@ -26,14 +26,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--dtype", choices=list(models.DTYPES), default="bfloat16")
     parser.add_argument("--channels-first", action="store_true", help="give images as NCHW (default: NHWC)")
-    parser.add_argument("--train", action="store_true", help="time forward and backward, under autocast")
+    gradients = parser.add_mutually_exclusive_group()
+    gradients.add_argument("--train", action="store_true", help="time forward and backward, under autocast")
+    gradients.add_argument("--frozen", action="store_true", help="turn the named models' requires_grad off")
     parser.add_argument(
         "--suite", nargs="*", choices=list(suite.FAMILIES), help="these families of suite.py, or all of them"
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in --json's file")
     options = parser.parse_args(arguments)
     runs = [
-        models.Run(name, batch, options.dtype, options.tokens, options.channels_first)
+        models.Run(name, batch, options.dtype, options.tokens, options.channels_first, options.frozen)
         for name, batch in itertools.product(options.models, options.batch)
     ]
     if options.suite is not None:

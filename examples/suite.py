@@ -12,7 +12,7 @@ FAMILIES = {
         Run("timm:mobilenetv4_conv_small", 256),
     ],
     "vit": [
-        Run("vit_b_16", 64),
+        Run("vit_b_16", 64, frozen=True),
         Run("swin_t", 64),
         Run("timm:deit_small_patch16_224", 8, "float16", channels_first=True),
         Run("transformers:clip_vision_model", 64, "tf32", channels_first=True),

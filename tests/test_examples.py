@@ -90,6 +90,12 @@ def test_a_model_by_name_has_a_result_that_shows_errors(library, name):
     assert measure.tensors(work.fn(*work.args))[0].std() > 1e-3
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_need_gradients_as_in_a_users_model_unless_frozen(frozen):
+    work = models.Run("blocks:mlp", batch=1, frozen=frozen).workload(device="cpu")
+    assert {parameter.requires_grad for parameter in work.fn.parameters()} == {not frozen}
+
+
 def test_the_error_sees_a_nan_but_is_not_drowned_by_a_pole():
     exact = torch.tensor([1.0, 1.0, 1.0, 1.0, NAN, INF])
     assert measure.error(exact, exact) == 0
