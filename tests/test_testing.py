@@ -1,6 +1,8 @@
+import contextlib
+
 import pytest
 import torch
-from support import launches, meta, python
+from support import compiled, launches, meta, python
 
 from inductor_ext import config, testing
 
@@ -38,3 +40,15 @@ def test_the_interpreter_names_the_variable_that_it_needs():
             print(error)
     """
     assert "TRITON_INTERPRET=1" in python("-c", program, TRITON_INTERPRET="0")
+
+
+@pytest.mark.interpreter
+def test_the_interpreters_shortcuts_change_no_bit(monkeypatch):
+    def fn(x, w):
+        return torch.conv2d(x, w, padding=1).digamma().softmax(1)
+
+    args = torch.randn(2, 16, 9, 7).half(), torch.randn(24, 16, 3, 3).half()
+    short = compiled(fn, *args)
+    monkeypatch.setattr("inductor_ext.testing._shortcuts.shortened", contextlib.nullcontext)
+    torch.testing.assert_close(compiled(fn, *args), short, rtol=0, atol=0, equal_nan=True)
+    assert short.isfinite().any()

@@ -32,6 +32,7 @@ def interpreter() -> Iterator[None]:
     from torch._inductor import compile_fx
 
     from ._repairs import repaired
+    from ._shortcuts import shortened
 
     common.init_backend_registration()
     with (
@@ -43,6 +44,7 @@ def interpreter() -> Iterator[None]:
         mock.patch.object(graph, "should_assume_input_aligned", tensor_is_aligned),
         mock.patch.object(compile_fx, "get_input_idxs_to_check", _aligned_inputs),
         repaired(),
+        shortened(),
     ):
         yield
 

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter compute what a GPU computes, where by itself it does not."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -104,9 +105,9 @@ def _inline_asm(self: Any, asm: str, constraints: str, operands: list[TensorHand
     if FAULT in asm:
         if operands[0].data.any():
             raise RuntimeError("the kernel stopped on bad input")
-        return mock.Mock(get_result=lambda index: operands[0])
+        return types.SimpleNamespace(get_result=lambda index: operands[0])
     result = TensorHandle(_INSTRUCTIONS[asm.split()[0]](operands[0].data), tl.float32)
-    return mock.Mock(get_result=lambda index: result)
+    return types.SimpleNamespace(get_result=lambda index: result)
 
 
 def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
