@@ -22,6 +22,7 @@ each channel) or add (a residual).
   python examples/op_speedup.py linear+gelu:4096x3072x768 conv+bn+relu:32x64x56x56,64x64x3x3:float16
 """
 
+import functools
 from collections.abc import Sequence
 
 import benchmark
@@ -76,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     benchmark.require_gpu()
-    benchmark.run(map(ops.workload, specs), len(specs), options)
+    benchmark.run([functools.partial(ops.workload, spec) for spec in specs], options)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ python examples/speedup.py --suite audio --no-max-autotune --profile
 python examples/speedup.py --json docs/headline.json --chart headline.svg
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if runs:
         benchmark.require_gpu()
         try:
-            benchmark.run((run.workload(options.train) for run in runs), len(runs), options)
+            benchmark.run([functools.partial(run.workload, options.train) for run in runs], options)
         except models.Unknown as unknown:
             parser.error(str(unknown))
     if options.chart:

@@ -1,0 +1,26 @@
+"""Times the changes that are not raced, on the programs of rules.py, where they do best and worst.
+
+python examples/rule_speedup.py --no-max-autotune --processes 16
+python examples/rule_speedup.py cat --no-max-autotune
+"""
+
+import functools
+from collections.abc import Sequence
+
+import benchmark
+import rules
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = benchmark.parser(__doc__)
+    parser.add_argument("rules", nargs="*", metavar="RULE", help=f"{', '.join(rules.CASES)} (default: all)")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.rules) - set(rules.CASES):
+        parser.error(f"{min(unknown)!r} is not one of {', '.join(rules.CASES)}")
+    benchmark.require_gpu()
+    cases = [(rule, name) for rule in options.rules or rules.CASES for name in rules.CASES[rule]]
+    benchmark.run([functools.partial(rules.workload, *case) for case in cases], options)
+
+
+if __name__ == "__main__":
+    main()
