@@ -3,10 +3,12 @@
 PYTHON ?= python3
 TORCH ?=
 JOBS ?= logical
+# The supported releases that CI leaves out.
+BETWEEN ?= 2.12 2.13 2.14 2.15
 VENV := .venv$(if $(TORCH),-$(TORCH))
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint sanitize versions binaries
 
 demo: $(VENV)/demo.done
 	$(VENV)/bin/python examples/demo.py
@@ -18,6 +20,18 @@ test: $(VENV)/test.done
 sanitize: $(VENV)/test.done
 	$(VENV)/bin/python -m pytest --sanitize tests/test_sanitizer.py $(PYTEST_ARGS)
 
+# The self-check, the offline builds and the dry run. An environment takes several GB, so each goes before the next.
+versions:
+	set -e; for release in $(BETWEEN); do \
+		$(MAKE) test TORCH=$$release \
+			PYTEST_ARGS="-q tests/test_main.py tests/templates/test_builds.py tests/test_dry_run.py"; \
+		rm -rf .venv-$$release; \
+	done
+
+# Needs no GPU. On a machine with one: python tests/binaries.py run binaries*.pt
+binaries: $(VENV)/test.done
+	$(VENV)/bin/python tests/binaries.py build binaries$(if $(TORCH),-$(TORCH)).pt
+
 # mypy cannot follow the mapping of templates/ and lowering/ into the package, so it reads an installed copy.
 lint: $(VENV)/lint.done
 	$(VENV)/bin/ruff check .
@@ -27,9 +41,12 @@ lint: $(VENV)/lint.done
 	cd $(VENV)/installed && ../bin/mypy --config-file ../../pyproject.toml -p inductor_ext
 	cd $(VENV)/installed && ../bin/mypy --config-file ../../pyproject.toml ../../examples
 
+# Torch comes first. The extra must then keep that torch, and a torch that came without Triton gets its own.
 $(VENV)/%.done: pyproject.toml | $(VENV)/created
 	@echo "Installing into $(VENV). If torch is needed, that is several GB."
-	$(PIP) --editable ".[$*]" $(if $(TORCH),"torch==$(TORCH).*")
+	$(PIP) --editable . $(if $(TORCH),"torch==$(TORCH).*")
+	pins=$$($(VENV)/bin/python -W ignore -c "from inductor_ext import _version; print(*_version.requirements())") \
+		&& $(PIP) --editable ".[$*]" $$pins
 	touch $@
 
 # Unless a release is asked for, the environment sees PYTHON's packages, and so reuses a torch that is there.

@@ -9,19 +9,22 @@ import sys
 
 import torch
 
-from . import _selfcheck, _version, config, testing
+from . import _selfcheck, _startup, _version, config, testing
 
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m inductor_ext", description=__doc__).parse_args()
     on_gpu, interpreting = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
     can_run = on_gpu or importlib.util.find_spec("numpy")
-    if can_run and not (on_gpu or interpreting):  # Triton has read the variable by now
+    if can_run and not (on_gpu or interpreting or _startup.why_off):  # Triton has read the variable by now
         environment = {**os.environ, "TRITON_INTERPRET": "1"}
         return subprocess.call([sys.executable, "-m", "inductor_ext"], env=environment)
     for name, value in {**_version.versions(), "mode": config.mode, "effort": config.effort}.items():
         print(f"{name:14}{value}")
     print(f"{'GPU':14}{_gpu() if on_gpu else 'none'}\n")
+    if _startup.why_off:
+        print(_startup.why_off)
+        return 1
     if not can_run:
         print("With no GPU the self-check runs in Triton's interpreter, which needs NumPy: pip install numpy")
         return 1
@@ -37,7 +40,7 @@ def main() -> int:
 
 
 def _gpu() -> str:
-    gpu = torch.cuda.get_device_properties()
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs"
 
 

@@ -7,14 +7,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch._inductor import config as inductor_config
 from torch._inductor.codecache import write_atomic
 from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
 
-from . import _target, config
+from . import _startup, _switches, _target, config
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +34,11 @@ def source_hash() -> str:
 
 def stamp() -> str:
     """Everything that shapes our code and is not in Inductor's keys already."""
-    if config.mode == "off":
+    if config.mode == "off" or _startup.why_off:
         return "off"  # stock's code, whatever our source
     settings = [getattr(config, name) for name in config._SETTINGS]
-    cudnn = torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision
-    carve_out = torch._C._get_sm_carveout_experimental()
-    return digest(source_hash(), settings, _target.current.name, _target.may_time(), cudnn, carve_out)
+    switches = _switches.not_in_inductors_keys()
+    return digest(source_hash(), settings, _target.current.name, _target.may_time(), switches)
 
 
 def _name(kind: str, key: str) -> str:

@@ -3,12 +3,38 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._inductor.codegen.common import TritonScratchWorkspace
-from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
+import torch
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-# Renamed after Triton 3.6.
-GLUON_BARRIER = "gl.thread_barrier()" if hasattr(gl, "thread_barrier") else "gl.barrier()"
+from . import _version
+
+TORCH = _version.release(torch.__version__)
+
+#: Whether eager computes a 16-bit `linspace` in float32.
+LINSPACE_WIDENS = TORCH >= (2, 15)
+
+#: Whether stock keeps a norm's row in registers although it has padded the statistics.
+KEEPS_PADDED_NORMS_IN_REGISTERS = TORCH >= (2, 14)
+
+#: For each name of the newest Gluon that this one lacks, the name that it has.
+GLUON_NAMES = {
+    new: old
+    for new, old, exists in (
+        ("gl.barrier(", "gl.thread_barrier(", hasattr(gl, "barrier")),
+        (".async_load(", ".async_copy_global_to_shared(", hasattr(tma, "async_load")),
+        (".async_store(", ".async_copy_shared_to_global(", hasattr(tma, "async_store")),
+        (".reinterpret(", "._reinterpret(", hasattr(gl.shared_memory_descriptor, "reinterpret")),
+    )
+    if not exists
+}
+
+
+def with_this_gluons_names(source: str) -> str:
+    """The templates are written for the newest Triton."""
+    for new, old in GLUON_NAMES.items():
+        source = source.replace(new, old)
+    return source
 
 
 def spans_streams_or_pools(scheduler: Any) -> bool:
@@ -39,6 +65,10 @@ def one_call_for_both_gradients(stock: Callable[..., Any]) -> Callable[..., Any]
 
 
 def cpp_wrapper_scales_scratch() -> bool:
-    """In 2.11 the C++ wrapper allocates one program's scratch memory for the whole grid."""
-    lines, _ = CUDADeviceOpOverrides().cpp_scratch(0, TritonScratchWorkspace(1, str))
-    return "grid_0" in "".join(lines)
+    """Whether the C++ wrapper multiplies a program's scratch memory by the number of programs.
+
+    2.11 never does. 2.12 does under AOTInductor, but not for kernels that it builds at their first launch.
+    """
+    from torch._inductor.virtualized import V
+
+    return TORCH > (2, 12) or (TORCH == (2, 12) and V.aot_compilation is True)

@@ -1,21 +1,60 @@
-"""What happens when our own code fails: the op is left to stock, and the report says why."""
+"""What happens when our own code fails: the op is left to stock, with a warning, and the report says why."""
 
+import contextlib
 import logging
-
-from . import _target
+import traceback
+import warnings
+from collections.abc import Iterator
 
 log = logging.getLogger(__name__)
+
+_warned: set[object] = set()
 
 
 def excuse(error: Exception, step: str) -> str:
     """The reason to record. Under `force` there is no falling back, so this raises the error."""
+    from . import _target  # this module also serves where torch's internals cannot be imported
+
     if _target.forced():
         raise error
+    return warn(error, step)
+
+
+@contextlib.contextmanager
+def excused(step: str) -> Iterator[None]:
+    """For a block that the compile can do without."""
+    try:
+        yield
+    except Exception as error:
+        excuse(error, step)
+
+
+def warn(error: Exception, step: str) -> str:
+    """Once for each cause, which is a type of error and the line that raised it. Returns the reason."""
     log.info("%s failed", step, exc_info=error)
-    return f"{step} failed: {describe(error)}"
+    reason, inner = f"{step} failed: {describe(error)}", _innermost(error)
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(inner.__traceback__)]
+    # A compile worker's errors all come from one line, so there the text tells them apart.
+    cause = step, type(inner), tuple(lines[-1:]), hasattr(inner, "details") and describe(inner)
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(
+            f"inductor_ext: {reason}. The compile goes on without that optimisation, so it may run slower. "
+            "TORCH_LOGS=+inductor_ext shows the traceback.",
+            stacklevel=1,
+        )
+    return reason
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """Compilers quote the source first, and say what is wrong with it last."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
-    return f"{type(error).__name__}: {lines[-1][:300] if lines else ''}"
+    inner = _innermost(error)
+    lines = [line.strip() for line in str(inner).splitlines() if line.strip(" ^")]
+    return f"{type(inner).__name__}: {lines[-1][:300] if lines else ''}"
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """Dynamo and Inductor wrap an error in their own, which end with advice or with an op's arguments."""
+    lowering = type(error).__name__ == "LoweringException" and error.__context__
+    inner = getattr(error, "inner_exception", None) or lowering
+    return _innermost(inner) if isinstance(inner, BaseException) else error

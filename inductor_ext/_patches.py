@@ -20,10 +20,16 @@ class Patch:
     """A module or a class."""
     name: str
     reason: str
+    since: tuple[int, int] = (2, 11)
+    """The first release of torch that has it."""
 
     @property
     def stock(self) -> Any:
         return getattr(pkgutil.resolve_name(self.owner), self.name)
+
+    def require(self) -> None:
+        if not hasattr(pkgutil.resolve_name(self.owner), self.name):
+            raise ImportError(f"{self.owner} has no {self.name}")
 
     def wrap(self, ours: Callable[..., Any]) -> None:
         """For good. `ours` gets the function that it replaces as its first argument."""
@@ -41,10 +47,8 @@ class Patch:
         setattr(instance, self.name, value)
 
     def during(self, value: Any, instance: Any = None) -> AbstractContextManager[Any]:
-        """For a block, on the owner or on one instance of it, which need not have set the name yet."""
-        return mock.patch.object(
-            instance or pkgutil.resolve_name(self.owner), self.name, value, create=bool(instance)
-        )
+        """For a block, on the owner or on one instance of it, which need not have the name yet."""
+        return mock.patch.object(instance or pkgutil.resolve_name(self.owner), self.name, value, create=True)
 
 
 _INDUCTOR = "torch._inductor"
@@ -72,8 +76,16 @@ EXTERN_KERNELS = Patch(
 )
 
 # Functions that `_register` wraps.
+COMPILE = Patch(
+    f"{_INDUCTOR}.compile_fx", "_compile_fx_main", "Nothing tells a decomposition who is tracing it."
+)
 BEFORE_TRACING = Patch(
-    f"{_INDUCTOR}.compile_fx", "pre_grad_passes", "`pre_grad_custom_pass` is one slot, which users overwrite."
+    f"{_INDUCTOR}.compile_fx",
+    "_recursive_pre_grad_passes",
+    "`pre_grad_custom_pass` is one slot, which users overwrite, and cannot tell a graph from a subgraph.",
+)
+AFTER_TRACING = Patch(
+    f"{_INDUCTOR}.compile_fx", "_recursive_post_grad_passes", "A pattern cannot tell a graph from a subgraph."
 )
 AFTER_FUSION = Patch(
     f"{_INDUCTOR}.scheduler:Scheduler",
@@ -143,6 +155,12 @@ BUNDLED_TUNERS = Patch(
     "_static_autotuners",
     "Candidates would swell the cache entry.",
 )
+BUNDLED_WINNERS = Patch(
+    f"{_INDUCTOR}.triton_bundler:TritonBundler",
+    "_winners",
+    "Once any kernel has run, the cache entry keeps only those that have.",
+    since=(2, 12),
+)
 
 # State of single objects that we hand to Inductor.
 TEMPLATE_INPUTS = Patch(
@@ -156,7 +174,7 @@ TEMPLATE_WORKSPACE = Patch(
 LAUNCHER_SCRATCH = Patch(
     f"{_INDUCTOR}.runtime.triton_heuristics",
     "global_scratch",
-    "The C++ wrapper of 2.11 allocates one program's for the whole grid.",
+    "The C++ wrapper of 2.11 and 2.12 allocates one program's for the whole grid.",
 )
 ALLOCATES = Patch(
     f"{_INDUCTOR}.ir:ExternKernelAlloc", "should_allocate", "Its library no longer makes the buffer."

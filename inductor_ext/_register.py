@@ -10,17 +10,28 @@ from torch._inductor import decomposition
 from torch._inductor import lowering as stock_lowering
 from torch._inductor.codegen import common
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
-from torch._inductor.pattern_matcher import register_graph_pattern, register_lowering_pattern
+from torch._inductor.pattern_matcher import (
+    Match,
+    PatternMatcherPass,
+    register_graph_pattern,
+    register_lowering_pattern,
+)
+from torch.fx import GraphModule
 
-from . import _cache, _patches, lowering, select
+from . import _cache, _patches, _stage, lowering, select
+from ._failure import excused
 from .lowering import stock_kernels
-from .lowering.fallback import guarded, guarded_rewrite
+from .lowering.fallback import guarded
 
 Stock = Callable[..., Any]
+
+_EXPANSIONS = PatternMatcherPass()
 
 
 @functools.cache
 def register() -> None:
+    for patch in _HOOKS:
+        patch.require()  # before anything has changed
     for op, lower in lowering.LOWERINGS.items():
         _put_lowering_first(op, lower)
     for op, keep in lowering.KEPT_WHOLE.items():
@@ -28,17 +39,17 @@ def register() -> None:
     for op, route in lowering.REROUTED.items():
         _reroute(op, route)
     decomposition.fast_random_decomps.cache_clear()
+    patterns = _patches.PATTERNS.stock[1]
     for pattern, applies, lower in lowering.REWRITES:
-        register_lowering_pattern(pattern, applies, pass_dict=_patches.PATTERNS.stock[1])(lower)
+        register_lowering_pattern(pattern, _in_the_outermost_graph(applies), pass_dict=patterns)(lower)
     for pattern, applies, change in lowering.GRAPH_REWRITES:
-        register_graph_pattern(pattern, applies, pass_dict=_patches.PATTERNS.stock[1])(change)
-    _patches.BEFORE_TRACING.wrap(_rewrite_before_tracing)
-    _patches.AFTER_FUSION.wrap(_select_after_fusion)
-    _patches.KERNEL_TEXT.wrap(_amend_stocks_kernel)
-    _patches.REDUCTION_HINT.wrap(lambda stock, node: stock_kernels.hint_by_reads(node, stock(node)))
-    _patches.MEMORY_PLAN.wrap(_correct_the_peak_estimate)
-    _patches.GRAPH_MADE.wrap(_attach_the_decisions)
-    _patches.GRAPH_LOADED.wrap(_republish_the_decisions)
+        register_graph_pattern(pattern, _in_the_outermost_graph(applies), pass_dict=patterns)(
+            _guarded(change)
+        )
+    for pattern, applies, change in lowering.EXPANSIONS:
+        register_graph_pattern(pattern, applies, pass_dict=_EXPANSIONS)(change)
+    for patch, hook in _HOOKS.items():
+        patch.wrap(hook)
     _stamp_cache_keys()
 
 
@@ -57,8 +68,13 @@ def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
     """A decomposed op never reaches a lowering, so leave it whole where `keep` says so."""
     decompose = _patches.DECOMPOSITIONS.stock.get(op, lambda *_, **__: NotImplemented)
 
+    def kept(*args: Any, **kwargs: Any) -> bool:
+        with excused(f"keeping {op} whole"):
+            return _stage.in_inductor() and keep(*args, **kwargs)
+        return False
+
     def unless_kept(*args: Any, **kwargs: Any) -> Any:
-        return NotImplemented if keep(*args, **kwargs) else decompose(*args, **kwargs)
+        return NotImplemented if kept(*args, **kwargs) else decompose(*args, **kwargs)
 
     _patches.DECOMPOSITIONS.stock[op] = unless_kept
 
@@ -67,7 +83,7 @@ def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
 
         @op.py_impl(DispatchKey.Autograd)
         def autograd_unless_kept(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not keep(x, *args, **kwargs):
+            if not kept(x, *args, **kwargs):
                 return early(x, *args, **kwargs)
             return op._op_dk(DispatchKey.Autograd, x, *args, **kwargs)
 
@@ -77,14 +93,46 @@ def _reroute(op: Any, route: Callable[..., Any]) -> None:
 
     @op.py_impl(DispatchKey.CompositeImplicitAutograd)
     def rerouted(*args: Any, **kwargs: Any) -> Any:
-        result = NotImplemented if kwargs else route(*args)
+        result = route(*args) if _stage.in_inductor() and not kwargs else NotImplemented
         return stock(*args, **kwargs) if result is NotImplemented else result
 
 
-def _rewrite_before_tracing(stock: Stock, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    for rewrite in lowering.EARLY_REWRITES:
-        guarded_rewrite(rewrite, module.graph)
-    return stock(module, *args, **kwargs)
+def _in_the_outermost_graph(applies: Callable[[Match], bool]) -> Callable[[Match], bool]:
+    """A higher-order op traces its body again, or compiles it by rules of its own."""
+
+    def checked(match: Match) -> bool:
+        with excused("matching a pattern"):
+            return _stage.is_outermost(match.graph) and applies(match)
+        return False
+
+    return checked
+
+
+def _guarded(change: Callable[..., None]) -> Callable[..., None]:
+    return excused("rewriting the graph")(change)
+
+
+def _mark_the_compile(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    with _stage.inductor_compile():
+        return stock(*args, **kwargs)
+
+
+def _rewrite_before_tracing(stock: Stock, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A subgraph cannot show what the graph round it does to its tensors, so it is left alone."""
+    with _stage.passes_over(module.graph):
+        for rewrite in lowering.EARLY_REWRITES if _stage.is_outermost(module.graph) else ():
+            # A rewrite adds its nodes first and uses them last, so the graph is whole wherever it fails.
+            with excused("rewriting the graph"):
+                if rewrite(module.graph):
+                    module.recompile()
+        return stock(module, *args, **kwargs)
+
+
+def _expand_after_tracing(stock: Stock, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    with _stage.passes_over(module.graph):
+        with excused("decomposing an op"):
+            _EXPANSIONS.apply(module)
+        return stock(module, *args, **kwargs)
 
 
 def _select_after_fusion(stock: Stock, scheduler: Any) -> None:
@@ -94,12 +142,21 @@ def _select_after_fusion(stock: Stock, scheduler: Any) -> None:
 
 def _amend_stocks_kernel(stock: Stock, scheduling: Any, src_code: str, *args: Any, **kwargs: Any) -> Any:
     for amend in (lowering.special.over_more_warps, stock_kernels.with_all_tiles, select.chained):
-        src_code = amend(src_code)
+        with excused("amending one of Inductor's kernels"):
+            src_code = amend(src_code)
     return stock(scheduling, src_code, *args, **kwargs)
 
 
+def _correct_the_reduction_hint(stock: Stock, node: Any) -> Any:
+    hint = stock(node)
+    with excused("correcting a reduction's hint"):
+        hint = stock_kernels.hint_by_reads(node, hint)
+    return hint
+
+
 def _correct_the_peak_estimate(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    select.correct_estimate(wrapper)
+    with excused("correcting the estimate of peak memory"):
+        select.correct_estimate(wrapper)
     stock(wrapper, *args, **kwargs)
 
 
@@ -107,13 +164,28 @@ def _attach_the_decisions(
     stock: Stock, compiled: Any, call: Any, graph: Any, *args: Any, **kwargs: Any
 ) -> None:
     stock(compiled, call, graph, *args, **kwargs)
-    select.attach(compiled, graph)
+    with excused("storing the report"):
+        select.attach(compiled, graph)
 
 
 def _republish_the_decisions(stock: Stock, compiled: Any, *args: Any, **kwargs: Any) -> Any:
     path = stock(compiled, *args, **kwargs)
-    select.republish(compiled)
+    with excused("loading the report"):
+        select.republish(compiled)
     return path
+
+
+_HOOKS: dict[_patches.Patch, Callable[..., Any]] = {
+    _patches.COMPILE: _mark_the_compile,
+    _patches.BEFORE_TRACING: _rewrite_before_tracing,
+    _patches.AFTER_TRACING: _expand_after_tracing,
+    _patches.AFTER_FUSION: _select_after_fusion,
+    _patches.KERNEL_TEXT: _amend_stocks_kernel,
+    _patches.REDUCTION_HINT: _correct_the_reduction_hint,
+    _patches.MEMORY_PLAN: _correct_the_peak_estimate,
+    _patches.GRAPH_MADE: _attach_the_decisions,
+    _patches.GRAPH_LOADED: _republish_the_decisions,
+}
 
 
 class _Stamp(CustomGraphModulePass):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +45,7 @@ class Check:
     def op(self) -> str:
         return "matmul" if len(self.x) == 2 else "convolution" if self.gradient is None else "gradient"
 
-    def _compute(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def compute(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if self.op == "matmul":
             return self.then(F.linear(x, weight), weight)
         steps, groups = [[self.stride] * 2, [self.weight[2] // 2] * 2, [1, 1]], self.x[1] // self.weight[1]
@@ -56,16 +57,23 @@ class Check:
         )
         return self.then(both[self.gradient], weight)
 
+    def operands(self, device: str) -> list[torch.Tensor]:
+        """With these values every sum is exact, in any order."""
+        args = [torch.randint(-2, 3, size).to(device, self.dtype).mul_(0.5) for size in (self.x, self.weight)]
+        return [arg.movedim(1, -1).contiguous().movedim(-1, 1) for arg in args]
+
+    def selected(self) -> AbstractContextManager[None]:
+        """In this block a compile takes the strategy, or none of ours."""
+        return config.patch(mode="force", effort="none", _only="^" + self.label.replace(" ", " .*"))
+
     def run(self, device: str) -> tuple[bool, str]:
         """Whether it passed, and a verdict to print. A strategy that the device lacks passes."""
-        # With these values every sum is exact, in any order.
-        args = [torch.randint(-2, 3, size).to(device, self.dtype).mul_(0.5) for size in (self.x, self.weight)]
-        args = [arg.movedim(1, -1).contiguous().movedim(-1, 1) for arg in args]
+        args = self.operands(device)
         torch.compiler.reset()
         try:
-            with config.patch(mode="force", effort="none", _only="^" + self.label.replace(" ", " .*")):
-                got = torch.compile(self._compute, options={"shape_padding": False})(*args)
-            exact = self._compute(*(arg.cpu().double() for arg in args))
+            with self.selected():
+                got = torch.compile(self.compute, options={"shape_padding": False})(*args)
+            exact = self.compute(*(arg.cpu().double() for arg in args))
             right = torch.equal(got.cpu(), exact.to(got.dtype))
         except Exception as error:
             return False, f"FAILED: {describe(error)}"

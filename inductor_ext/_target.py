@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch._inductor import config as inductor_config
 
-from . import config
+from . import _startup, _switches, config
 
 
 class Target(enum.Enum):
@@ -31,11 +31,20 @@ def compiling_for(target: Target) -> Iterator[None]:
 
 def serves(device: torch.device) -> bool:
     """Whether ops on this device get our lowerings. Everything else compiles as in stock."""
-    if config.mode == "off":
+    if config.mode == "off" or _startup.why_off:
         return False
     if device.type == "cpu":
         return current is Target.INTERPRETER
-    return device.type == "cuda" and torch.version.hip is None and inductor_config.cuda_backend == "triton"
+    return device.type == "cuda" and inductor_config.cuda_backend == "triton"
+
+
+def takes_rules(device: torch.device) -> bool:
+    """Whether the changes that are not raced apply. Most change the last bits, and some depend on sizes."""
+    return serves(device) and not (_switches.eager_bits() or _switches.batch_invariant())
+
+
+def may_approximate(device: torch.device) -> bool:
+    return serves(device) and not _switches.exact_pointwise()
 
 
 def forced() -> bool:
@@ -45,9 +54,4 @@ def forced() -> bool:
 
 def may_time() -> bool:
     """A timed choice can differ from one compile to the next, and with it the last bits of the result."""
-    repeatable = (
-        inductor_config.deterministic
-        or torch.are_deterministic_algorithms_enabled()
-        or torch.backends.cudnn.deterministic
-    )
-    return current is Target.GPU and config.effort != "none" and not repeatable
+    return current is Target.GPU and config.effort != "none" and not _switches.deterministic()

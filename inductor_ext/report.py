@@ -7,9 +7,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._logging import trace_structured
-
 log = logging.getLogger(__name__)
 
 
@@ -113,6 +110,8 @@ def report() -> Report:
 
 def add(decisions: Sequence[Decision]) -> None:
     """Those of one graph."""
+    from torch._logging import trace_structured  # here, since `report()` must work beside any torch
+
     _decisions.extend(decisions)
     graph = Report(decisions)
     if log.isEnabledFor(logging.INFO):
@@ -129,5 +128,7 @@ def add_stored(text: str) -> None:
 
 def restore(key: str) -> None:
     """Generated code that was saved when decisions were kept beside the graph calls this as it loads."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         add_stored(Path(cache_dir(), "inductor_ext", "reports", f"{key}.json").read_text())

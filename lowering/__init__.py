@@ -18,6 +18,7 @@ from . import (
     pooling,
     shrink,
     special,
+    strided_reads,
     upsample,
 )
 from .rewrites import activation as decomposed_activation
@@ -58,6 +59,7 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **scales.LOWERINGS,
     **shrink.LOWERINGS,
     **special.LOWERINGS,
+    **strided_reads.LOWERINGS,
     **tables.LOWERINGS,
     **upsample.LOWERINGS,
 }
@@ -73,17 +75,20 @@ KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
 #: Overloads that stock decomposes itself, each with a call of the one that we keep whole, or NotImplemented.
 REROUTED: dict[Any, Callable[..., Any]] = {**upsample.REROUTED}
 
+#: (pattern, test of a match, change to the graph), for ops that were kept whole and must be decomposed.
+EXPANSIONS = [*upsample.EXPANSIONS]
+
 #: (pattern, test of a match, lowering of a match)
 REWRITES = [*decomposed_activation.REWRITES]
 
 #: (pattern, test of a match, change to the graph)
-GRAPH_REWRITES = [
+GRAPH_REWRITES: list[tuple[Any, Callable[..., bool], Any]] = [
     *gradient_layout.GRAPH_REWRITES,
     *shared_heads.GRAPH_REWRITES,
     *shared_weights.GRAPH_REWRITES,
 ]
 
-#: Changes to Dynamo's graph, before it is traced into ATen ops.
+#: Changes to Dynamo's graph, before it is traced into ATen ops. Each says whether it made any.
 EARLY_REWRITES = [attention.rewrite, conv1d.rewrite]
 
 #: Each works on what those before it have left.

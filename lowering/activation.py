@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import make_pointwise
+from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
+from torch._inductor.virtualized import V
 
 from inductor_ext import _target
 from inductor_ext.templates.parts import activations, maths
@@ -15,9 +17,14 @@ aten = torch.ops.aten
 
 
 def _lower(cheap: Callable[[Any], Any], stock: Callable[..., Any], x: Any) -> Any:
-    if isinstance(x, ir.TensorBox) and x.get_dtype() in maths.HALVES and _target.serves(x.get_device()):
-        return make_pointwise(cheap)(x)
-    return stock(x)
+    applies = (
+        isinstance(x, ir.TensorBox)
+        and x.get_dtype() in maths.HALVES
+        and _target.may_approximate(x.get_device())
+        # A score_mod or a scan's combine_fn goes into another's template, which need not be Triton's.
+        and not isinstance(V.graph, PointwiseSubgraphLowering)
+    )
+    return make_pointwise(cheap)(x) if applies else stock(x)
 
 
 LOWERINGS = {

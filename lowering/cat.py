@@ -43,10 +43,23 @@ def _suit(inputs: Sequence[ir.TensorBox]) -> bool:
         and all(
             len(size) == 4 and size[1].is_Integer and size[1] > 0 == size[1] % _ALIGNMENT for size in sizes
         )
+        and not any(map(_is_pooled_by_a_reduction, inputs))
         and (
             all(map(select.follows_an_entry, inputs))
             or V.graph.sizevars.statically_known_geq(sum(x.get_numel() for x in inputs), _LARGE)
         )
+    )
+
+
+def _is_pooled_by_a_reduction(x: ir.TensorBox) -> bool:
+    """Stock pools a large window by a reduction, which is several times slower with channels last."""
+    value = select.unboxed(x)
+    buffers = [value] if isinstance(value, ir.Buffer) else map(V.graph.try_get_buffer, x.get_read_names())
+    return any(
+        isinstance(buffer, ir.ComputedBuffer)
+        and buffer.get_reduction_type() is not None
+        and list(buffer.get_size()) == list(x.get_size())
+        for buffer in buffers
     )
 
 

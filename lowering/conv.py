@@ -14,7 +14,7 @@ from torch._inductor.lowering import lowerings
 from torch._inductor.utils import pad_listlike
 from torch._inductor.virtualized import V
 
-from inductor_ext import _target, select
+from inductor_ext import _switches, _target, select
 from inductor_ext.templates import conv
 from inductor_ext.templates.conv import Geometry
 from inductor_ext.templates.matmul.product import Product
@@ -81,9 +81,7 @@ def summary(x: ir.IRNode, weight: ir.IRNode, geometry: Geometry) -> str:
 def arithmetic(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> dict[str, Any]:
     """A problem's `device` and `tf32`."""
     device = templated.device_for(inputs, output)
-    # Without cuDNN, PyTorch's convolution is a matmul, and follows that setting.
-    library = torch.backends.cudnn.conv if torch.backends.cudnn.enabled else torch.backends.cuda.matmul
-    return {"device": device, "tf32": templated.takes_tf32(output, device, library.fp32_precision)}
+    return {"device": device, "tf32": templated.takes_tf32(output, device, _switches.convolution_precision())}
 
 
 def _problem(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Product:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import ir
-from torch.fx import Graph
 
 from inductor_ext import _failure, select
 
@@ -31,14 +30,6 @@ def guarded(op: str, lower: Callable[..., Any], stock: Callable[..., Any], *args
         sizes = ", ".join("x".join(map(str, tensor.get_size())) for tensor in tensors)
         select.leave_to_stock(op, sizes, _failure.excuse(error, "lowering"))
         return stock(*args, **kwargs)
-
-
-def guarded_rewrite(rewrite: Callable[[Graph], None], graph: Graph) -> None:
-    """A rewrite adds its nodes first and uses them last, so the graph is whole wherever it fails."""
-    try:
-        rewrite(graph)
-    except Exception as error:
-        _failure.excuse(error, rewrite.__module__)
 
 
 def _try_out(result: Any) -> None:

@@ -39,7 +39,7 @@ def _rows_in_a_run(size: Sequence[int]) -> int:
 
 def _suits(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> bool:
     """A graph with gradients needs the parts early, to choose which of them to save."""
-    if not _target.serves(x.device) or torch.is_grad_enabled() or x.dtype not in HALVES or x.dim() != 4:
+    if not _target.takes_rules(x.device) or torch.is_grad_enabled() or x.dtype not in HALVES or x.dim() != 4:
         return False
     return (
         all(isinstance(size, int | float) for size in (*x.shape, *sizes))

@@ -1,8 +1,8 @@
 """linspace, as a pointwise op that rounds where eager rounds.
 
 Eager casts both ends to the result's dtype, then counts up from the start in the first half and down
-from the end in the second. Floats are computed in that dtype. Integers are computed in float32 on a GPU
-and in float64 on a CPU, and truncated.
+from the end in the second. Floats are computed in that dtype, but from torch 2.15 on in float32 at least.
+Integers are computed in float32 on a GPU and in float64 on a CPU, and truncated.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch._inductor.utils import decode_device
 from torch._inductor.virtualized import V, ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from inductor_ext import _target, select
+from inductor_ext import _compat, _target, select
 from inductor_ext.templates.parts import maths
 
 from .scalars import as_element
@@ -93,6 +93,12 @@ def _element(index: sympy.Expr, steps: sympy.Expr, line: Sequence[Any], dtype: t
     return ops.fma(step, distance, origin)
 
 
+def _working_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    if not dtype.is_floating_point:
+        return torch.float64 if device.type == "cpu" else torch.float32
+    return maths.compute_type(dtype) if _compat.LINSPACE_WIDENS else dtype
+
+
 def _linspace(op: Any, stock: Callable[..., Any], start: Any, end: Any, steps: Any, **options: Any) -> Any:
     device = decode_device(options.get("device") or "cpu")
     dtype = options.get("dtype") or torch.get_default_dtype()
@@ -101,7 +107,7 @@ def _linspace(op: Any, stock: Callable[..., Any], start: Any, end: Any, steps: A
         select.leave_to_stock("linspace", f"{start} to {end} {dtype}", "an end does not fit the dtype")
         return fallback_handler(op, add_to_fallback_set=False)(start, end, steps, **options)
     steps = sympy.sympify(steps)
-    working = dtype if dtype.is_floating_point else torch.float64 if device.type == "cpu" else torch.float32
+    working = _working_type(dtype, device)
     ends = as_element(start, dtype), as_element(end, dtype)
     constants = _line_of_constants(*ends, steps, working) if steps.is_number and None not in ends else []
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._inductor import ir
 
-from inductor_ext import _target, select
+from inductor_ext import _switches, _target, select
 from inductor_ext.templates import matmul
 from inductor_ext.templates.matrix import Matrix
 from inductor_ext.templates.strategy import Refusal
@@ -48,7 +48,7 @@ def _problem(inputs: Sequence[ir.IRNode], output: ir.Buffer, *, alpha: Any, beta
         output=Matrix.of(output),
         alpha=float(alpha),
         beta=float(beta),
-        tf32=templated.takes_tf32(output, device, torch.backends.cuda.matmul.fp32_precision),
+        tf32=templated.takes_tf32(output, device, _switches.matmul_precision()),
         device=device,
     )
 

@@ -50,9 +50,16 @@ def _backward(op: str, stock: Callable[..., Any], grad: ir.TensorBox, x: ir.Tens
     return stock(grad, x, lambd) if result is None else result
 
 
+def _keep(x: torch.Tensor, lambd: Any = 0.5) -> bool:
+    return _target.serves(x.device) and isinstance(lambd, int | float)
+
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.hardshrink.default: _hardshrink,
     aten.hardshrink_backward.default: functools.partial(_backward, "hardshrink_backward"),
     aten.softshrink_backward.default: functools.partial(_backward, "softshrink_backward"),
 }
-KEPT_WHOLE = {aten.hardshrink.default: lambda x, lambd=0.5: _target.serves(x.device)}
+KEPT_WHOLE: dict[Any, Callable[..., bool]] = {
+    aten.hardshrink.default: _keep,
+    aten.softshrink_backward.default: lambda grad, x, lambd: _keep(x, lambd),
+}

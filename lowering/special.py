@@ -23,7 +23,7 @@ _BY_ORDER = {0: digamma, 1: trigamma}
 
 def _of_order(op: str, order: Any, x: ir.TensorBox) -> ir.TensorBox | None:
     """None if the op must go to ATen."""
-    if not _target.serves(x.get_device()):
+    if not _target.may_approximate(x.get_device()):
         return None
     dtype = x.get_dtype()
     if not (dtype.is_floating_point or dtype.is_complex):
@@ -58,7 +58,7 @@ def over_more_warps(source: str) -> str:
         return source
     loops = [node.node for node in kernel.get_nodes() if isinstance(node.node, ir.ComputedBuffer)]
     ours = any(origin.target in LOWERINGS for loop in loops for origin in loop.origins)
-    if ours and _target.serves(kernel.get_device()):
+    if ours and _target.may_approximate(kernel.get_device()):
         return source.replace("reduction_hint=ReductionHint.INNER", "reduction_hint=ReductionHint.DEFAULT")
     return source
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 
-from inductor_ext import _target
+from inductor_ext import _compat, _target
 
 _LARGE = 1 << 22  # elements, from which a better tile repays its tuning
 
@@ -17,7 +17,11 @@ def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
 
     It then loops over each row twice, where the row would fit in registers.
     """
-    if not (hint == ReductionHint.DEFAULT and _target.serves(node.get_device()) and V.graph.is_inference):
+    if _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
+        return hint
+    if not (
+        hint == ReductionHint.DEFAULT and _target.takes_rules(node.get_device()) and V.graph.is_inference
+    ):
         return hint
     reads = node.read_writes.reads
     return ReductionHint.INNER if reads and all(dep.is_contiguous() for dep in reads) else hint
@@ -26,7 +30,7 @@ def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
 def with_all_tiles(source: str) -> str:
     """Stock tries only square tiles for a transposing copy, although an image may have three channels."""
     found = re.search(r"size_hints=\{'y': (\d+), 'x': (\d+)\}, tile_hint=TileHint\.SQUARE", source)
-    if not (found and _target.may_time() and _target.serves(V.graph.get_current_device_or_throw())):
+    if not (found and _target.may_time() and _target.takes_rules(V.graph.get_current_device_or_throw())):
         return source
     sides = list(map(int, found.groups()))
     thin = math.prod(sides) >= _LARGE and max(sides) >= 32 * min(sides)

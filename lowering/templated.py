@@ -42,5 +42,7 @@ def device_for(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Device:
 
 
 def takes_tf32(output: ir.Buffer, device: Device, precision: str) -> bool:
+    if output.get_dtype() == torch.float32 and precision not in ("none", "ieee", "tf32"):
+        raise Refusal(f"no template computes float32 as {precision!r}")
     able = output.get_device().type == "cuda" and device.capability >= (8, 0)
     return able and precision == "tf32" and output.get_dtype() == torch.float32

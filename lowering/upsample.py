@@ -1,7 +1,10 @@
-"""Bilinear resizing, as one pointwise op.
+"""Bilinear resizing in 16 bits, as one pointwise op.
 
 Stock's decomposition is too long for Inductor to keep in one kernel, so it may store parts in float32 at the
 size of the result. It also runs the code before it again for each of the four neighbours.
+
+Inside a reduction, or under other code that reads it out of order, ours is the slower. What reads the result
+is known only after tracing, so the op is kept whole until then, and gets stock's decomposition where need be.
 """
 
 import math
@@ -10,10 +13,13 @@ from typing import Any
 
 import sympy
 import torch
+from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._inductor import ir
 from torch._inductor.lowering import clone
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch._inductor.virtualized import V, ops
+from torch.fx import Node
 
 from inductor_ext import _target
 from inductor_ext.templates.parts.maths import HALVES
@@ -24,6 +30,7 @@ _OP = torch.ops.aten.upsample_bilinear2d
 
 _LARGE = 1 << 22  # elements of the result. A smaller one gains nothing, and stock's form may save a launch.
 _STEEP = 4  # times as many rows, from which it pays to store the widened rows first
+_TWO_KERNELS = 1 << 25  # elements of the result. With fewer, a launch more costs what it gains.
 _VECTOR = 8  # channels
 _POINT = 15  # bits of a digit after it, and of a side
 
@@ -32,9 +39,9 @@ Load = Callable[[Sequence[sympy.Expr]], Any]
 
 def _suits(x: torch.Tensor, size: Sequence[int], align_corners: bool, *factors: Any, **named: Any) -> bool:
     return (
-        _target.serves(x.device)
+        _target.takes_rules(x.device)
         and not x.requires_grad
-        and x.dtype in (*HALVES, torch.float32)
+        and x.dtype in HALVES  # in float32, stock's kernel is near the speed of memory as it is
         and x.dim() == 4
         and len(size) == 2
         and all(isinstance(n, int) and n > 0 for n in (*x.shape, *size))
@@ -54,11 +61,15 @@ def _plausible(before: Sequence[int], after: Sequence[int], factors: Sequence[An
 
 
 def _by_size(x: torch.Tensor, size: Any, align_corners: bool, factors: Any) -> Any:
-    if _target.serves(x.device) and x.dim() == 4:
+    if _target.takes_rules(x.device) and x.dim() == 4:
         call: Any = x, upsample_compute_output_size(x.shape, size, factors), align_corners, *(factors or ())
         if _suits(*call):
             return _OP.default(*call)
     return NotImplemented
+
+
+def _decompose(match: Match, x: Node, *args: Any, **kwargs: Any) -> None:
+    match.replace_by_example(lambda x: decomposition_table[_OP.default](x, *args, **kwargs), [x])
 
 
 def _along(axis: int, load: Load, before: int, after: int, align_corners: bool, factor: float | None) -> Load:
@@ -116,7 +127,8 @@ def _lower(
     )
     last = uses.ends_in_channels_last(node) or uses.is_channels_last(node)
     # Unless the channels make a vector, each of the four loads would be a gather.
-    if size[0] >= _STEEP * height and not (last and channels % _VECTOR == 0):
+    gathers = not (last and channels % _VECTOR == 0)
+    if gathers and size[0] >= _STEEP * height and images * channels * size[0] * size[1] >= _TWO_KERNELS:
         widened = ir.Pointwise.create(
             device=device, dtype=torch.float32, inner_fn=rows, ranges=[images, channels, height, size[1]]
         )
@@ -134,3 +146,10 @@ def _lower(
 LOWERINGS = {_OP.default: _lower}
 KEPT_WHOLE = {_OP.default: _suits}
 REROUTED = {_OP.vec: _by_size}
+EXPANSIONS = [
+    (
+        CallFunctionVarArgs(_OP.default),
+        lambda match: not uses.is_stored_whole(match.output_node()),
+        _decompose,
+    )
+]

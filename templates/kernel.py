@@ -23,13 +23,13 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.codegen.common import WorkspaceArg, WorkspaceZeroMode
-from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
 from torch._inductor.select_algorithm import PartialRender, SymbolicGridFn
 from torch._inductor.utils import Placeholder, triton_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_ext import _patches
+from inductor_ext import _compat, _patches
 
 from . import hoisting, rendering
 from .epilogue import Epilogue
@@ -71,6 +71,12 @@ def _workspace(config: Config, output: ir.Buffer) -> WorkspaceArg:
     )
 
 
+def _arithmetic() -> dict[str, bool]:
+    """An epilogue contracts multiply-adds and flushes subnormals as stock's pointwise kernel would."""
+    stock = TritonKernel.triton_meta_common()
+    return {name: stock[name] for name in ("enable_fp_fusion", "disable_ftz")}
+
+
 class _Render(PartialRender):
     def __init__(self, partial: PartialRender, kernel: "TemplateKernel") -> None:
         super().__init__(partial._code, partial.replacement_hooks)
@@ -82,6 +88,7 @@ class _Render(PartialRender):
         code = {_COLUMN_WORK: columns, _EPILOGUE: rest}
         markers = re.compile(rf"^( *)({'|'.join(code)})\n?", re.MULTILINE)
         text = markers.sub(lambda at: textwrap.indent(code[at[2]] and f"{code[at[2]]}\n", at[1]), text)
+        text = _compat.with_this_gluons_names(text)
         return f"{text.rstrip()}\n\n\n{Placeholder.KERNEL_NAME!s} = {self.kernel.kernel_name}\n"
 
 
@@ -115,7 +122,7 @@ class TemplateKernel(TileKernel):
             meta=dict(config.constants),
             call_sizes=[config.programs],
             workspace_arg=_workspace(config, output) if config.workspace != 0 else None,
-            triton_meta={name: value for name, value in options.items() if value},
+            triton_meta={name: value for name, value in options.items() if value} | _arithmetic(),
         )
         self._register_extra_template_env_fns(
             self.read, self.pointer, self.column_work, self.compute_operand, self.store_in_slot

@@ -30,6 +30,7 @@ def template(
         inductor_meta=inductor_meta,
         heuristic_type=HeuristicType.TEMPLATE,
         caching_autotuner_cls=_Autotuner,
+        debug_autotuner_cls=_ProfilingAutotuner,
     )
 
 
@@ -39,42 +40,60 @@ class _KernelWithScratch(StaticallyLaunchedCudaKernel):
     scratch_per_program: int
 
     def run(self, grid_x: int, grid_y: int, grid_z: int, stream: int, *args: Any) -> None:
-        scratch = _allocate((grid_x * grid_y * grid_z * self.scratch_per_program,), (1,), torch.uint8)
+        scratch = _scratch(grid_x * grid_y * grid_z * self.scratch_per_program)
         super().run(grid_x, grid_y, grid_z, stream, *args, scratch)
 
 
+def _scratch(size: int, *alignment_and_stream: Any) -> torch.Tensor:
+    return _allocate((size,), (1,), torch.uint8)
+
+
 class _Autotuner(triton_heuristics.CachingAutotuner):
-    """Keeps kernels that need scratch on Inductor's static launcher, at a third of the host time."""
+    """Builds a kernel with the repairs of `assembly`, and gives it scratch memory on any thread."""
 
     def _create_compile_options(self, cfg: triton.Config, compile_meta: dict[str, Any]) -> dict[str, Any]:
         limit = {"maxnreg": compile_meta["maxnreg"]} if "maxnreg" in compile_meta else {}
         return super()._create_compile_options(cfg, compile_meta) | limit
 
     def _precompile_config(self, cfg: triton.Config) -> Any:
+        """Keeps kernels that need scratch on Inductor's static launcher, at a third of the host time."""
         with assembly.repairing():
             result = super()._precompile_config(cfg)
         static = triton_heuristics.StaticTritonCompileResult
-        if isinstance(result, static) or not result.kernel.metadata.global_scratch_size:
-            return result
-        # The static launcher refuses scratch, although to the binary it is just one more argument.
-        binary = copy.copy(result.kernel)
-        binary.metadata = binary.metadata._replace(global_scratch_size=0)
-        kernel = static.can_statically_launch(
-            binary, self.inductor_meta, self.triton_meta, self.heuristic_type
-        )
-        if kernel is None:
+        if isinstance(result, static):
+            # From torch 2.15 it takes scratch, but from an allocator that is set on the first thread only.
+            kernel, scratch = result.kernel, getattr(result.kernel, "global_scratch_size", 0)
+        elif scratch := result.kernel.metadata.global_scratch_size:
+            # Until then it refuses scratch, although to the binary that is just one more argument.
+            binary = copy.copy(result.kernel)
+            binary.metadata = binary.metadata._replace(global_scratch_size=0)
+            kernel = static.can_statically_launch(
+                binary, self.inductor_meta, self.triton_meta, self.heuristic_type
+            )
+        if not scratch or kernel is None:
             return result
         kernel.__class__ = _KernelWithScratch
-        kernel.scratch_per_program = result.kernel.metadata.global_scratch_size
+        kernel.scratch_per_program = scratch
         kernel.has_global_scratch = False
         kernel.arg_tys += "O"
         return static(kernel, cfg, result.compile_meta, self.inductor_meta)
 
     def _build_fast_launcher(self, launcher: Any) -> Any:
-        """Where torch has this short cut, it goes round `run`, and so round the scratch."""
+        """From torch 2.13, later launches call this in place of `run`, which sets Triton's allocator."""
         if isinstance(getattr(launcher.__globals__["runner"], "__self__", None), _KernelWithScratch):
-            return None
-        return super()._build_fast_launcher(launcher)
+            return None  # the fast launcher would go round the scratch
+        (built,) = self.compile_results
+        if (
+            isinstance(built, triton_heuristics.StaticTritonCompileResult)
+            or not built.kernel.metadata.global_scratch_size
+        ):
+            return super()._build_fast_launcher(launcher)
+
+        def with_allocator(*args: Any, stream: int) -> Any:
+            triton.set_allocator(_scratch)  # each thread has its own
+            return launcher(*args, stream=stream)
+
+        return with_allocator
 
     def save_gpu_kernel(self, stream: Any, launcher: Any) -> None:
         """Tells the C++ wrapper how to launch the kernel."""
@@ -83,6 +102,10 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
             scratch *= _MOST_PER_SM * self.device_props.multi_processor_count
         with _patches.LAUNCHER_SCRATCH.during(scratch, launcher):
             super().save_gpu_kernel(stream, launcher)
+
+
+class _ProfilingAutotuner(_Autotuner, triton_heuristics.DebugAutotuner):
+    """Inductor takes this one under TORCHINDUCTOR_PROFILE=1."""
 
 
 def _source(stock: Any, fn: Any, *args: Any) -> Any:

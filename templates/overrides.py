@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
 from torch._inductor.codegen.triton import TritonKernelOverrides
 from torch._inductor.virtualized import V, ops
+
+from inductor_ext import _switches
 
 
 def _extreme(name: str, a: Any, b: Any) -> str:
     """One instruction where stock's helper takes two or three."""
     dtypes = {getattr(x, "dtype", None) for x in (a, b)}
-    if torch.float32 in dtypes and dtypes <= {torch.float32, torch.int32}:
+    if torch.float32 in dtypes and dtypes <= {torch.float32, torch.int32} and not _switches.exact_pointwise():
         return f"tl.{name}({a}, {b}, tl.PropagateNan.ALL)"
     return getattr(TritonKernelOverrides, name)(a, b)
 
@@ -42,8 +43,7 @@ class Overrides(TritonKernelOverrides):
     @staticmethod
     def reciprocal(x: Any) -> Any:
         """Batch norm's 1 / sqrt(x) in one instruction, which is as accurate as Triton's division alone."""
-        exact = inductor_config.emulate_precision_casts or inductor_config.eager_numerics.division_rounding
-        if exact or x not in V.kernel.radicands or x.dtype != torch.float32:
+        if _switches.exact_pointwise() or x not in V.kernel.radicands or x.dtype != torch.float32:
             return TritonKernelOverrides.reciprocal(x)
         return ops.inline_asm_elementwise(
             V.kernel.radicands[x], asm="rsqrt.approx.f32 $0, $1;", constraints="=f,f"

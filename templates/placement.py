@@ -185,6 +185,8 @@ def _dense_runs(output: Matrix) -> list[tuple[sympy.Expr, _Digits]]:
     """The output's dimensions, joined wherever one ends where the next begins, each with its stride."""
     dimensions = [d for d in zip(output.stride, COORDINATES, output.size, strict=True) if d[2] != 1]
     dimensions.sort(key=lambda dimension: V.graph.sizevars.optimization_hint(dimension[0]))
+    if any(stride == 0 for stride, _, _ in dimensions):
+        raise Refusal("it is broadcast")
     runs: list[tuple[sympy.Expr, _Digits]] = []
     end = sympy.S.Zero
     for stride, coordinate, size in dimensions:

@@ -12,8 +12,6 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 
-from inductor_ext import _compat
-
 from .tensor import is_multiple
 
 
@@ -39,4 +37,3 @@ JINJA.filters["code"] = code
 JINJA.filters["product"] = math.prod
 JINJA.filters["power_of_2"] = lambda size: next_power_of_2(int(size))
 JINJA.tests["multiple_of"] = is_multiple
-JINJA.globals.update(GLUON_BARRIER=_compat.GLUON_BARRIER)

@@ -82,6 +82,10 @@ class Tensor:
         extents = [extent for extent, step in zip(self.size, self.stride, strict=True) if step != 0]
         return hint(sympy.prod(extents)) * self.dtype.itemsize
 
+    def is_dense_along(self, *dimensions: int) -> bool:
+        """Whether they can be walked as one, an element at a time. A broadcast has a stride of 0 too."""
+        return all(self.size[d] == 1 for d in dimensions) or self.merged_stride(dimensions) == 1
+
     def merged_stride(self, dimensions: Sequence[int]) -> sympy.Expr | None:
         """The stride with which these dimensions, outermost first, can be walked as one."""
         inner_first = [d for d in reversed(dimensions) if self.size[d] != 1]

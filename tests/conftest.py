@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("support", "convolutions", "track")
 
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=24, help="how many random problems to run")
+    parser.addoption("--programs", default="69", help="how many random programs to run, or FIRST:END")
     parser.addoption("--sanitize", action="store_true", help="run the tests that need compute-sanitizer")
 
 
@@ -43,6 +44,9 @@ def own_cache(tmp_path_factory):
 def fresh_compiler():
     from torch._inductor import config
 
+    from inductor_ext import _failure
+
+    _failure._warned.clear()
     torch._dynamo.reset()
     torch.manual_seed(0)
     # Padding would change the problem that a test sets, on some runs and not on others.

@@ -8,10 +8,11 @@ import sys
 from unittest import mock
 
 import torch
+from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
-from inductor_ext import _target, config, testing
+from inductor_ext import _compat, _target, config, testing
 from inductor_ext.select import precision, race, store, tuning, verify
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -44,10 +45,48 @@ def forced(only=""):
         yield made
 
 
-def compiled(fn, *args, **options):
-    """The result of `fn` through our kernels."""
-    with forced():
-        return torch.compile(fn, **{"fullgraph": True, "dynamic": False, **options})(*args)
+class _Generated(BaseException):
+    """Stops a compile before its code runs."""
+
+
+@contextlib.contextmanager
+def _collecting_code(stop=False):
+    """Gives a list that gets the statements which compute or launch something, of each graph."""
+    statements = []
+
+    def collect(code):
+        statements.extend(re.findall(r"^ +(?:tmp\d+ = |tl\.store|buf\d+ = |\w+\.run).*", code, re.M))
+        if stop:
+            raise _Generated
+
+    with mock.patch.object(GraphLowering, "save_output_code", collect), contextlib.suppress(_Generated):
+        yield statements
+
+
+def _run_and_prove(by, run, only="", stop=False):
+    """What `run()` gives, and the decisions. Asserts that our code took the part that `by` names.
+
+    That is "template" if a kernel of ours must run, "lowering" if the code must at least differ from stock's,
+    and "stock" if we must have left the ops alone, with a reason.
+    """
+    with forced(only) as made, _collecting_code() as code:
+        result = run()
+    templates = any(decision.ours for decision in made)
+    if by == "lowering" and not templates:
+        torch._dynamo.reset()
+        with forced(), config.patch(mode="off"), _collecting_code(stop) as stocks_code:
+            run()
+        torch._dynamo.reset()
+        assert code != stocks_code, "the code is stock's"
+    else:
+        assert made and templates == (by != "stock"), made
+    return result, made
+
+
+def compiled(fn, *args, by="lowering", **options):
+    """The result of `fn` through our code."""
+    options = {"fullgraph": True, "dynamic": False, **options}
+    return _run_and_prove(by, lambda: torch.compile(fn, **options)(*args), stop=True)[0]
 
 
 def assert_same(got, wanted, **tolerance):
@@ -55,12 +94,14 @@ def assert_same(got, wanted, **tolerance):
     torch.testing.assert_close(got, wanted, equal_nan=True, **tolerance)
     for left, right in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
         if isinstance(left, torch.Tensor) and left.numel():
-            assert [s for s, n in zip(left.stride(), left.shape, strict=True) if n > 1] == [
-                s for s, n in zip(right.stride(), right.shape, strict=True) if n > 1
-            ]
+            assert significant_strides(left) == significant_strides(right)
 
 
-def matches_eager(fn, make_calls, only="", backward=False, strides=True, **options):
+def significant_strides(x):
+    return [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+
+def matches_eager(fn, make_calls, only="", backward=False, strides=True, by="template", **options):
     """Compare results, arguments afterwards and gradients, call by call on one compiled function.
 
     `make_calls()` gives a tuple of arguments or a list of such tuples. Returns the decisions.
@@ -77,8 +118,7 @@ def matches_eager(fn, make_calls, only="", backward=False, strides=True, **optio
         return seen
 
     wanted = run(fn)
-    with forced(only) as made:
-        got = run(torch.compile(fn, **{"fullgraph": True, **options}))
+    got, made = _run_and_prove(by, lambda: run(torch.compile(fn, **{"fullgraph": True, **options})), only)
     (assert_same if strides else torch.testing.assert_close)(got, wanted)
     return made
 
@@ -155,12 +195,23 @@ def launches(code):
     return [kinds.get(kind) or extern or op for kind, extern, op in re.findall(pattern, code, re.M)]
 
 
+def kernel_sources(code, kind=""):
+    """The module of each kernel whose name starts with `triton_<kind>`. Torch 2.16 does not quote them."""
+    quoted = re.findall(r"async_compile\.triton\('\w+', '''(.*?)'''", code, re.S)
+    bare = re.findall(
+        r"^# kernel path.*?^(import .*?)(?=^# kernel path|^async_compile\.wait)", code, re.M | re.S
+    )
+    return [source for source in quoted or bare if f"\ndef triton_{kind}" in source]
+
+
 def kernel_text(only, fn, *args):
     """Of the one template, without the name and the decorator, which differ between torch versions."""
     with config.patch(mode="force", effort="full", _only=only), torch.no_grad():
         code = testing.generated_code(fn, *args)
     body = re.search(r"^def triton_tem\w+(.*?\n)\n\ntriton_tem\w+ = ", code, re.M | re.S)[1]
-    return "def kernel" + body.replace("gl.thread_barrier", "gl.barrier")
+    for new, old in _compat.GLUON_NAMES.items():
+        body = body.replace(old, new)
+    return "def kernel" + re.sub(r"(?<=\w)_triton_tem\w+", "", body)  # 2.16 adds that to each helper's name
 
 
 def python(*arguments, **environment):

@@ -1,3 +1,4 @@
+import ast
 import importlib
 import re
 from pathlib import Path
@@ -6,19 +7,95 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import decisions, launches, meta, python
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.lowering import lowerings
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import inductor_ext
 from inductor_ext import _version, config, select, templates, testing
+from inductor_ext.testing._fake_gpu import fake_gpu
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.15.0a0+git1234", "3.0.0"])
-def test_another_torch_gets_the_range(version, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(
-        ImportError, match=f"supports torch 2.11 through 2.14, but torch {re.escape(version)} is"
-    ):
-        _version.check_torch()
+def pretend(monkeypatch, torch_version="2.16.0", triton_version="3.9.0", hip=None):
+    monkeypatch.setattr(torch, "__version__", torch_version)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(_version, "_triton_version", lambda: triton_version)
+
+
+@pytest.mark.parametrize(
+    ("installed", "words"),
+    [
+        ({"torch_version": "2.10.0"}, r"torch 2.11 through 2.16, but torch 2.10.0 .* 'torch==2.16.\*'"),
+        ({"torch_version": "2.17.0a0+git1234"}, "but torch 2.17.0a0"),
+        (
+            {"torch_version": "2.13.0+cpu", "triton_version": None},
+            "Triton is not installed.* 'triton~=3.7.0'",
+        ),
+        ({"triton_version": "3.10.0"}, "Triton 3.6 through 3.9, but Triton 3.10.0 .* 'triton~=3.9.0'"),
+        ({"hip": "7.1"}, "ROCm"),
+    ],
+)
+def test_where_we_cannot_work_the_cause_and_the_cure_are_named(installed, words, monkeypatch):
+    pretend(monkeypatch, **installed)
+    assert re.search(words, _version.why_unsupported())
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36914.nv26.02", "2.16.1+cu132"])
+def test_a_build_from_source_counts_as_its_release(version, monkeypatch):
+    pretend(monkeypatch, version, "3.6.0+git9844da95")
+    assert _version.why_unsupported() is None
+
+
+UNSUPPORTED = """
+import runpy, sys, warnings, torch
+from torch._inductor import compile_fx, lowering
+{}
+before = dict(lowering.lowerings), dict(vars(compile_fx))
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import inductor_ext
+    from inductor_ext import config, testing
+print([str(warning.message) for warning in caught if "inductor_ext" in str(warning.message)])
+assert before == (lowering.lowerings, vars(compile_fx))
+with config.patch(mode="force"):
+    assert not inductor_ext.report()
+try:
+    testing.generated_code(torch.relu, torch.ones(4))
+except RuntimeError as error:
+    print(error)
+try:
+    runpy.run_module("inductor_ext", run_name="__main__")
+except SystemExit as end:
+    print("exit", end.code)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("torch.__version__ = '2.17.0'", "but torch 2.17.0 is installed"),
+        ("sys.modules['triton'] = None", "Triton is not installed"),
+        ("del compile_fx._compile_fx_main", "does not fit this build"),
+    ],
+)
+def test_where_we_cannot_work_the_import_warns_once_and_changes_nothing(setting, words):
+    warned, error, *_, said, end = python("-c", UNSUPPORTED.format(setting)).splitlines()
+    assert words in said
+    assert (ast.literal_eval(warned), error, end) == ([said], said, "exit 1")
+
+
+def test_nothing_but_an_inductor_compile_sees_us():
+    def fn(x):
+        return F.hardshrink(F.interpolate(x, scale_factor=4, mode="bilinear"))
+
+    def traced(mode):
+        with fake_gpu("sm_90"), config.patch(mode=mode), FakeTensorMode(), enable_python_dispatcher():
+            x = torch.empty(16, 256, 32, 32, device="cuda", dtype=torch.float16)
+            return [make_fx(fn, table)(x).code for table in (None, select_decomp_table())]
+
+    assert traced("auto") == traced("off")
 
 
 def test_importing_twice_registers_once():

@@ -1,5 +1,7 @@
 """What a user installs has the templates in it, and nothing at the top level but our package."""
 
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from setuptools.config.pyprojecttoml import read_configuration
+
+from inductor_ext import _version
 
 ROOT = Path(__file__).parent.parent
 RUN = """
@@ -62,3 +67,27 @@ def test_an_installed_copy_runs_from_another_directory(way, tmp_path, monkeypatc
     assert printed.startswith(str(site))
     assert "ops run our kernels" in printed
     assert torch.cuda.is_available() or "pingpong" in printed
+
+
+def test_installing_never_replaces_torch_or_triton():
+    project = read_configuration(ROOT / "pyproject.toml", expand=False)["project"]
+    assert [need for need in project["dependencies"] if need.startswith(("torch", "triton"))] == ["torch"]
+    assert project["optional-dependencies"]["triton"] == ["triton"]
+
+
+@pytest.mark.parametrize(("triton", "added"), [(None, ["triton~=3.7.0"]), ("3.6.0", [])])
+def test_make_keeps_torch_and_adds_only_a_missing_triton(triton, added, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.13.0+cpu")
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(_version, "_triton_version", lambda: triton)
+    assert _version.requirements() == [f"torch=={importlib.metadata.version('torch')}", *added]
+
+
+def test_ci_and_make_versions_cover_every_supported_release():
+    found = {
+        ".ci/run": r"^oldest=(.*)",
+        "Makefile": r"^BETWEEN \?= (.*)",
+        "requirements-ci.txt": r"^torch==(.*)",
+    }
+    listed = " ".join(re.search(line, (ROOT / name).read_text(), re.M)[1] for name, line in found.items())
+    assert list(map(_version.release, listed.split())) == list(_version.TRITON_OF)

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 import inductor_ext
-from inductor_ext import _patches, lowering, templates
+from inductor_ext import _compat, _patches, lowering, templates
 
 PATCHES = {name: patch for name, patch in vars(_patches).items() if isinstance(patch, _patches.Patch)}
 MODULES = {
@@ -26,6 +26,8 @@ LATER = {"_build_fast_launcher"}
 @pytest.mark.parametrize("name", PATCHES)
 def test_the_upstream_name_exists(name):
     patch = PATCHES[name]
+    if patch.since > _compat.TORCH:
+        pytest.skip("it came with a later torch")
     owner = pkgutil.resolve_name(patch.owner)
     set_on_instances = re.search(rf"\.{patch.name}(:[^=]+)? = ", inspect.getsource(owner))
     assert hasattr(owner, patch.name) or set_on_instances, patch.reason
@@ -36,7 +38,7 @@ def test_each_is_used():
     assert [
         name
         for name in PATCHES
-        if f"_patches.{name}." not in source and f".{PATCHES[name].name}." not in source
+        if not re.search(rf"_patches\.{name}\b", source) and f".{PATCHES[name].name}." not in source
     ] == []
 
 

@@ -45,5 +45,9 @@ def _attempt(step: Callable[..., Any], *args: Any) -> Any:
 @contextlib.contextmanager
 def unbundled() -> Iterator[None]:
     """Keeps trial kernels out of the graph's cache entry."""
-    with _patches.BUNDLED_BINARIES.during(None), _patches.BUNDLED_TUNERS.during(None):
+    with (
+        _patches.BUNDLED_BINARIES.during(None),
+        _patches.BUNDLED_TUNERS.during(None),
+        _patches.BUNDLED_WINNERS.during(None),
+    ):
         yield

@@ -119,7 +119,8 @@ class Case:
         branches = [(least, heats[i].winner) for i, least in dispatch.thresholds(winners).items()]
         if self.members and (lost := next((heat for heat in heats if not heat.winner), None)):
             raise Refusal(lost.outcome.reason if lost.outcome else "it was not raced")
-        self.choice = branches[0][1] if len(branches) == 1 else dispatch.Dispatch(self.own.rivals, branches)
+        branching = len(branches) > 1 or (site.condition and branches[0][1])
+        self.choice = dispatch.Dispatch(self.own.rivals, branches) if branching else branches[0][1]
         self.branches = branches
 
     def as_rival(self) -> Rival:

@@ -7,6 +7,8 @@ elif s0 >= 16:
 else:
     extern_kernels.mm(...)
     pointwise.run(...)
+
+A site's condition, such as that TF32 is still allowed, is a test before those.
 """
 
 import contextlib
@@ -27,7 +29,7 @@ from torch._inductor.virtualized import V
 from inductor_ext import _patches
 from inductor_ext.templates.kernel import TemplateKernel
 
-from .contender import Contender, Kernel
+from .contender import Contender, Kernel, LibraryCall
 from .rank import Choice
 from .site import Site
 from .trial import Rivals
@@ -54,10 +56,13 @@ class Dispatch(Choice):
         """Each branch has the least work that it takes, in rising order. None stands for stock."""
         main = next(choice for _, choice in reversed(branches) if choice)
         super().__init__(main.site, main.strategy, main.config)
+        work = pexpr(main.site.work)
         calls = [
-            (least, None if choice is main else rivals.of(choice) if choice else rivals.stock)
+            (f"{work} >= {least}", None if choice is main else rivals.of(choice) if choice else rivals.stock)
             for least, choice in reversed(branches)
         ]
+        if main.site.condition:
+            calls.insert(0, (f"not ({main.site.condition})", rivals.stock))
         self.kernel_class = functools.partial(_Branching, _Branches(main.site, calls))
 
 
@@ -72,13 +77,15 @@ class _Indent(WrapperLine):
 @dataclasses.dataclass(frozen=True)
 class _Branches:
     site: Site
-    calls: Sequence[tuple[int, Contender | None]]
+    calls: Sequence[tuple[str, Contender | None]]
+    """Each after its test, of which the last always holds. None stands for the kernel that Inductor calls."""
 
     def write(self, call_main: Callable[[], None]) -> None:
         wrapper = V.graph.wrapper_code
-        for i, (least, contender) in enumerate(self.calls):
-            test = f"{pexpr(self.site.work)} >= {least}"
-            wrapper.writeline(f"if {test}:" if i == 0 else f"elif {test}:" if least else "else:")
+        for i, (test, contender) in enumerate(self.calls, 1):
+            wrapper.writeline(
+                "else:" if i == len(self.calls) else f"elif {test}:" if i > 1 else f"if {test}:"
+            )
             wrapper.writeline(_Indent(1))
             if contender:
                 self._call(contender)
@@ -87,30 +94,42 @@ class _Branches:
             wrapper.writeline(_Indent(-1))
 
     def _call(self, contender: Contender) -> None:
-        """Our outputs are allocated by now. Stock's kernels may need the bare product as well."""
-        wrapper, node, library = (
-            V.graph.wrapper_code,
-            self.site.buffer,
-            next(iter(contender.library_calls), None),
-        )
-        product, stored = node.get_name(), [store.buffer for store in self.site.epilogue.stores]
-        heir = next((name for name in stored if name != product == contender.home(name)), None)
-        extra = product in contender.buffer_names and product not in stored
-        if library and library.allocates:
-            if replaced := heir if extra else product:
-                wrapper.writeline(f"del {replaced}")
-            wrapper.generate_extern_kernel_alloc(node)
-            if heir:
-                wrapper.writeline(_alias(V.graph.get_buffer(heir), product))
-        else:
-            if extra:
-                wrapper.writeline(_alias(node, heir) if heir else wrapper.make_buffer_allocation(node))
-            if library:
-                wrapper.generate_extern_kernel_out(node)
-        for kernel in contender.kernels:
-            _launch(kernel)
-        if extra:
-            wrapper.writeline(f"del {product}")
+        """Our outputs are allocated by now. Stock's kernels may need more, such as the bare product."""
+        wrapper, site = V.graph.wrapper_code, self.site
+        ops = {op.buffer.get_name(): op.buffer for op in site.ops}
+        written = [name for kernel in site.kernels for name in kernel.get_buffer_names()]
+        sums = [*site.epilogue.sums, *filter(None, [site.problem.operand_sum])]
+        outputs = [*(store.buffer for store in site.epilogue.stores), *(n for s in sums for n in s.buffers)]
+        # Where a kernel works in place, an output ends up in the memory of an earlier result.
+        heirs = {contender.home(name): name for name in outputs}
+        memory = [name for name in written if name in contender.buffer_names and contender.home(name) == name]
+        from_libraries = {call.result.buffer for call in contender.library_calls if call.allocates}
+        for name in (name for name in memory if name not in from_libraries and name not in outputs):
+            buffer = ops.get(name) or V.graph.get_buffer(name)
+            wrapper.writeline(
+                _alias(buffer, heirs[name]) if name in heirs else wrapper.make_buffer_allocation(buffer)
+            )
+        for step in contender.steps:
+            if isinstance(step, LibraryCall):
+                _call_library(ops[step.result.buffer], heirs.get(step.result.buffer))
+            else:
+                _launch(step)
+        for name in memory:
+            if name not in outputs:
+                wrapper.writeline(f"del {name}")
+
+
+def _call_library(op: ir.ExternKernel, heir: str | None) -> None:
+    """If the library makes its result, that takes the place of the output which ends up in its memory."""
+    wrapper = V.graph.wrapper_code
+    if isinstance(op, ir.ExternKernelOut):
+        wrapper.generate_extern_kernel_out(op)
+        return
+    if heir:
+        wrapper.writeline(f"del {heir}")
+    wrapper.generate_extern_kernel_alloc(op)
+    if heir and heir != op.get_name():
+        wrapper.writeline(_alias(V.graph.get_buffer(heir), op.get_name()))
 
 
 def _alias(buffer: ir.Buffer, memory: str) -> str:

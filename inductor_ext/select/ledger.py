@@ -27,6 +27,11 @@ class Entry:
     strategies: Sequence[Strategy]
     source: str = dataclasses.field(default_factory=current_source)
 
+    @property
+    def convolves(self) -> bool:
+        """Whether it is a convolution, or one of its gradients."""
+        return self.op.startswith("convolution")
+
 
 @dataclasses.dataclass
 class Ledger:

@@ -7,6 +7,7 @@ from typing import Protocol
 import sympy
 from torch._inductor.scheduler import BaseSchedulerNode
 
+from inductor_ext import _switches
 from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.matrix import simplify
 from inductor_ext.templates.placement import Part
@@ -46,6 +47,8 @@ def merge(name: str, merger: Merger, schedule: Schedule) -> Site:
         raise Refusal("it updates a tensor in place")
     if not schedule.can_be_one(kernels):
         raise Refusal("another kernel must run between its parts")
+    if _switches.eager_bits() and any(kernel.is_reduction() for kernel in kernels):
+        raise Refusal("it would sum in another order, and eager's bits are asked for")
     problem = merger.problem
     require_in_step(problem, merger.parts, kernels)
     second = problem.second.output if problem.second else None
@@ -57,6 +60,7 @@ def merge(name: str, merger: Merger, schedule: Schedule) -> Site:
         Epilogue.of(problem.output, merger.parts, schedule.unneeded(kernels), second),
         refusals={},
         crowded=last.crowded,
+        condition=last.condition,
         rewrite=name,
         members=tuple(merger.members),
         before=tuple(merger.before),

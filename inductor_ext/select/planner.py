@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode
-from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
+from inductor_ext import _switches
 from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.placement import Part, place
 from inductor_ext.templates.prologue import Prologue
 from inductor_ext.templates.strategy import Problem, Refusal
-from inductor_ext.templates.tensor import real_name
 
 from .ledger import Entry
 from .names import op_names
@@ -29,11 +28,15 @@ def plan(schedule: Schedule, name: str, entry: Entry) -> Site:
     Sites must be planned from the last to the first. A kernel that reads two results then goes to the
     later one, and needs neither to be moved.
     """
+    if not _switches.allows_triton(entry.convolves):
+        raise Refusal("TRITON is not in Inductor's list of back ends for it")
     own = schedule.writer[name]
     node, *attached = own.get_nodes()
     stock_kernel = isinstance(node.node, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TritonTemplateBuffer)
     if name not in node.get_buffer_names() or not stock_kernel or any(n.is_reduction() for n in attached):
         raise Refusal("max-autotune chose a kernel that cannot be raced")
+    if any(output.get_mutations() for n in attached for output in n.get_outputs()):
+        raise Refusal("max-autotune has fused an update in place into it")
     problem = entry.problem(node.node.inputs, node.node)
     kernels, parts, refusals = [own], [place(attached, problem.output)] if attached else [], {}
     for reader in schedule.pointwise_readers(name):
@@ -60,7 +63,8 @@ def with_prologue(schedule: Schedule, site: Site) -> Site:
         or operand.buffer == site.problem.weights.buffer
     ):
         return site
-    if feeder := schedule.private_feeder(operand.buffer, site.node):
+    feeder = schedule.private_feeder(operand.buffer, site.node)
+    if feeder and schedule.can_be_one([feeder, *site.kernels]):
         with contextlib.suppress(Refusal):
             part = place(feeder.get_nodes(), operand)
             prologue = Prologue(operand, part)
@@ -75,10 +79,9 @@ def _part(
 ) -> Part:
     own, *others = kernels
     require_fusible([own, reader])
-    used = {real_name(dep.name) for kernel in kernels for dep in kernel.read_writes.reads}
-    for target in (name for output in reader.get_outputs() for name in output.get_mutations()):
-        if target in used or target not in V.graph.graph_inputs:
-            raise Refusal("it overwrites memory that the kernel may still read")
+    # Even an input that the op does not read may share its memory with an operand in a later call.
+    if any(output.get_mutations() for output in reader.get_outputs()):
+        raise Refusal("it overwrites memory that the kernel may still read")
     attached = own.get_buffer_names() - OrderedSet([problem.output.buffer])
     reads_more = any(dep.name in attached for dep in reader.unmet_dependencies)
     if reads_more or {*others} & {*schedule.sources(reader)} or not schedule.can_be_one([*kernels, reader]):

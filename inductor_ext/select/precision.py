@@ -1,16 +1,18 @@
 """Keeps float32 as exact as the vendor keeps it.
 
 PyTorch's setting only allows TF32. On small or oddly shaped problems cuBLAS and cuDNN often do not use it,
-and a model that has had full precision there must not lose it to us.
+and a model that has had full precision there must not lose it to us. They also read the setting at each call.
 """
 
 import dataclasses
 
 import torch
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from inductor_ext import _target
+from inductor_ext import _switches, _target
 from inductor_ext._sizes import hint
+from inductor_ext.templates.strategy import Refusal
 from inductor_ext.templates.tensor import real_name
 
 from . import trial
@@ -22,10 +24,36 @@ _BELOW_TF32 = 2**-12  # of a value
 
 
 def like_the_vendors(site: Site) -> Site:
+    exact = _rounds_more_than_the_vendor(site)
+    return dataclasses.replace(site, problem=site.problem.without_tf32()) if exact else site
+
+
+def require_at_these_sizes(site: Site) -> None:
+    """For dynamic sizes, since the vendor's kernel changes with them."""
+    if any(map(_rounds_more_than_the_vendor, site.ops)):
+        raise Refusal(f"at these sizes {site.entry.vendor} does not round to TF32")
+
+
+def _rounds_more_than_the_vendor(site: Site) -> bool:
     can_ask = _target.current is _target.Target.GPU and not site.node.is_template()
-    if site.problem.tf32 and can_ask and not _vendor_rounds(site):
-        return dataclasses.replace(site, problem=site.problem.without_tf32())
-    return site
+    return site.problem.tf32 and can_ask and not _vendor_rounds(site)
+
+
+def following_the_switch(site: Site) -> Site:
+    """Has the wrapper read the setting, where a change of it would not make Dynamo compile again.
+
+    Dynamo guards the setting for matmuls, but only as the forward pass starts. An AOTInductor package cannot
+    read a setting, so it keeps the one that it was built under.
+    """
+    convolves = site.entry.convolves
+    guarded = not (convolves or V.graph.is_backward)
+    if not site.problem.tf32 or guarded or site.node.is_template() or V.graph.aot_mode:
+        return site
+    if V.graph.cpp_wrapper:
+        raise Refusal("TF32 may be switched off later, and only the Python wrapper can follow that")
+    return dataclasses.replace(
+        site, condition=_switches.CONVOLUTION_TF32 if convolves else _switches.MATMUL_TF32
+    )
 
 
 def _vendor_rounds(site: Site) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from inductor_ext import _target, config
-from inductor_ext._failure import describe
+from inductor_ext import _failure, _switches, _target, config
 from inductor_ext._sizes import hint
+from inductor_ext.templates.strategy import Refusal
 from inductor_ext.templates.tensor import real_name
 
-from . import repro, timer, trial
+from . import precision, repro, timer, trial
 from .buffers import Buffers, lifelike
 from .build import Built
 from .contender import Contender
@@ -96,7 +96,11 @@ class Race:
     def run(self, built: Built) -> Outcome:
         if failure := built.failure(self._stock.sources + self._rival.sources):
             raise failure
+        if self._site.dynamic:
+            self._require_stock_to_run(built)
+            precision.require_at_these_sizes(self._site)
         errors: dict[str, Exception] = {}
+        refusals: dict[str, str] = {}
 
         def builds(name: str) -> bool:
             if self._exists(name) and (error := built.failure(self._ours(name).sources)):
@@ -118,20 +122,44 @@ class Race:
             )
             if verdict.winner is None:
                 outcome = outcome if outcome.times else dataclasses.replace(verdict, times=times)
-            elif (check := Check.of(self._site, self._ours(name), self._stock)).passes(built):
+            elif not (check := Check.of(self._site, self._ours(name), self._stock)).passes(built):
+                wrong.append(check)
+            elif _switches.eager_bits() and not check.gives_the_same_bits(built):
+                refusals[name] = (
+                    f"eager's bits are asked for, and it does not give those of {self._stock.name}"
+                )
+            else:
                 outcome = verdict
                 break
-            else:
-                wrong.append(check)
         if wrong:
             repro.warn(f"{self._site.entry.op} {self._site.entry.summary}", wrong)
         if _target.forced() and len(errors) == len(self._choices):
             raise next(iter(errors.values()))
-        refusals = {name: f"did not build: {describe(error)}" for name, error in errors.items()}
+        for name, error in errors.items():
+            refusals[name] = f"did not build: {_failure.describe(error)}"
+            if "OutOfResources" not in refusals[name]:  # some candidates are expected not to fit
+                _failure.warn(error, "building a kernel")
         refusals |= {
             check.ours.name: f"its result differs from that of {self._stock.name}" for check in wrong
         }
         return dataclasses.replace(outcome, times=times, refusals=refusals)
+
+    def _require_stock_to_run(self, built: Built) -> None:
+        """A library may reject sizes that no guard rules out, as `_int_mm` does 16 rows or fewer.
+
+        Those stay with stock, and so raise PyTorch's own error.
+        """
+        site = self._site
+        buffers = Buffers(trial.blocks(site, self._stock), lifelike(hint(site.problem.depth)), site.positive)
+        for launch in [call.bind(built, buffers) for call in self._stock.library_calls]:
+            try:
+                launch()
+            except RuntimeError as error:
+                if type(error) is not RuntimeError:  # such as a lack of memory
+                    raise
+                raise Refusal(
+                    f"{site.entry.vendor} rejects these sizes: {_failure.describe(error)}"
+                ) from error
 
     def _gpu(self, timing: timer.Timing) -> float:
         return timing.cold if self._site.weights_are_cold else timing.warm
@@ -185,7 +213,7 @@ class Race:
             and sum(m.nbytes for m in buffers.values()) <= 2 * l2
         ):
             copies += [buffers.with_copies_of(held) for _ in range(timer.MOST_LAUNCHES)]
-            evict = torch.zeros(l2 // 2, dtype=torch.float32, device=site.node.get_device()).max
+            evict = buffers[min(held)].new_zeros(l2 // 2, dtype=torch.float32).max
         rivals = {
             contender.name: [contender.bind(built, copy) for copy in copies] for contender in contenders
         }

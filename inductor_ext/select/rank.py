@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -25,12 +26,14 @@ class Choice(TritonTemplateCaller):
     kernel_class: Callable[..., TemplateKernel] = TemplateKernel
 
     def __init__(self, site: Site, strategy: str, config: Config, with_prologue: bool = False) -> None:
-        # The direct base class would want a benchmark request for the kernel without its epilogue.
-        ir.ChoiceCaller.__init__(self, config.name, site.buffer.inputs, site.buffer.layout, config.name)
+        # All that the base class reads of its benchmark request. We time the kernel with its epilogue.
+        launch = types.SimpleNamespace(num_stages=config.stages, num_warps=config.warps)
+        super().__init__(
+            config.name, site.buffer.inputs, site.buffer.layout, self._kernel, config.name, launch
+        )
         self.site, self.strategy, self.config, self.with_prologue = site, strategy, config, with_prologue
-        self.mutated_inputs = self.allowed_prologue_inps = None
 
-    def make_kernel_render(self, output: ir.Buffer, hint_override: Any = None) -> tuple[TemplateKernel, Any]:
+    def _kernel(self, output: ir.Buffer, hint_override: Any = None) -> tuple[TemplateKernel, Any]:
         site, prologue = self.site, self.site.prologue if self.with_prologue else None
         kernel = self.kernel_class(
             site.problem, site.epilogue, self.config, self.input_nodes, output, prologue

@@ -8,7 +8,9 @@ from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode, Sch
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
+from inductor_ext.templates import aliasing
 from inductor_ext.templates.strategy import Refusal
+from inductor_ext.templates.tensor import real_name
 
 
 class Schedule:
@@ -19,6 +21,14 @@ class Schedule:
         self.position = {kernel: i for i, kernel in enumerate(scheduler.nodes)}
         self.writer = {name: kernel for kernel in scheduler.nodes for name in kernel.get_buffer_names()}
         self._owner = {node.get_name(): kernel for kernel in scheduler.nodes for node in kernel.get_nodes()}
+        # Where each input of the graph is updated in place.
+        self._updates = [
+            (position, real_name(name))
+            for kernel, position in self.position.items()
+            for output in kernel.get_outputs()
+            for name in output.get_mutations()
+            if real_name(name) in V.graph.graph_inputs
+        ]
         self._claims: dict[BaseSchedulerNode, Sequence[BaseSchedulerNode]] = {}
 
     def copy(self) -> "Schedule":
@@ -77,6 +87,8 @@ class Schedule:
 
     def can_be_one(self, kernels: Collection[BaseSchedulerNode]) -> bool:
         """Whether no other kernel must run after one of these and before another."""
+        if self._would_pass_an_update(kernels):
+            return False
         floor = self._floor(min(self.position[kernel] for kernel in kernels))
         pending = [source for kernel in kernels for source in self.sources(kernel) if source not in kernels]
         seen = set()
@@ -88,6 +100,13 @@ class Schedule:
                 seen.add(kernel)
                 pending += [s for member in self._claims.get(kernel, [kernel]) for s in self.sources(member)]
         return True
+
+    def _would_pass_an_update(self, kernels: Collection[BaseSchedulerNode]) -> bool:
+        """Whether a kernel between them updates an input that may overlap one that they read."""
+        first, last = (end(self.position[kernel] for kernel in kernels) for end in (min, max))
+        targets = [name for at, name in self._updates if first < at < last]
+        reads = (dep.name for kernel in kernels for dep in kernel.read_writes.reads)
+        return bool(targets) and any(aliasing.may_be_overwritten(name, targets) for name in reads)
 
     def _floor(self, position: int) -> int:
         """No kernel before this waits for one at `position` or later, even as part of a claim."""

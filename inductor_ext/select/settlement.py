@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
-from inductor_ext import _compat, _target
+from inductor_ext import _compat, _switches, _target
 from inductor_ext.templates.strategy import Refusal
 
-from . import admission, decisions, ledger, memory, merging, planner, precision, probes, record, store, tuning
+from . import decisions, install, ledger, merging, planner, precision, probes, record, store, tuning
 from .build import Built
 from .case import Case, Heat, reason_for
 from .progress import Progress
@@ -28,15 +28,12 @@ def settle(scheduler: Scheduler, rewrites: Sequence[merging.Rewrite]) -> None:
     try:
         cases = _decide(scheduler, ops, rewrites) if ops else []
         made = {id(op): decision for case in cases for op, decision in decisions.of(case)}
+        if winners := [case.choice for case in cases if case.choice]:
+            install.winners(scheduler, winners)
     except Exception as error:
-        ops = {name: Case(case.entry, excuse=reason_for(error)) for name, case in ops.items()}
-        cases, made = [], {id(op): decision for case in ops.values() for op, decision in decisions.of(case)}
-    if winners := [case.choice for case in cases if case.choice]:
-        for winner in winners:
-            winner.site.install(winner, winner.with_prologue)
-        memory.note_change()
-        admission.note(winners)
-        scheduler.nodes = scheduler.topological_sort_schedule(scheduler.nodes)
+        reason = reason_for(error)
+        ops = {name: Case(case.entry, excuse=reason) for name, case in ops.items()}
+        made = {id(op): decision for case in ops.values() for op, decision in decisions.of(case)}
     share = round((time.perf_counter() - start) / max(len(ops), 1), 3)
     timed = (dataclasses.replace(made[id(op)], tuning_seconds=share) for op in ops.values())
     record.publish([*book.decisions, *timed])
@@ -109,6 +106,8 @@ def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, Case]) -> 
     """The cases, from the last to the first."""
     if V.graph.fx_wrapper:
         raise Refusal("our kernels cannot be launched from an FX wrapper")
+    if _switches.batch_invariant():
+        raise Refusal("batch_invariant is set, and our choice of a kernel depends on the batch")
     if _compat.spans_streams_or_pools(scheduler):
         raise Refusal("the graph uses several streams or memory pools")
     names = sorted(ops, key=lambda name: -schedule.position[schedule.writer[name]])
@@ -120,7 +119,9 @@ def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, Case]) -> 
         with case.attempt():
             if case.site:
                 site = dataclasses.replace(case.site, crowded=crowded)
-                case.site = precision.like_the_vendors(planner.with_prologue(schedule, site))
+                case.site = precision.following_the_switch(
+                    precision.like_the_vendors(planner.with_prologue(schedule, site))
+                )
                 case.own = Heat(Rivals(case.site), {})
     return [ops[name] for name in names]
 
@@ -169,6 +170,8 @@ def _equal(cases: Iterable[Case]) -> list[list[Case]]:
 def _heats(case: Case) -> list[Heat]:
     assert case.site
     ladder = probes.ladder(case.site)
+    if len(ladder) > 1 and _switches.eager_bits():
+        raise Refusal("eager's bits are asked for, which cannot be checked at every dynamic size")
     if len(ladder) > 1 and V.graph.cpp_wrapper:
         if not _target.forced():
             raise Refusal("its sizes are dynamic, and only the Python wrapper can choose a kernel by size")

@@ -5,11 +5,9 @@ import functools
 
 import sympy
 from torch._inductor import ir
-from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode
-from torch._inductor.select_algorithm import TritonTemplateCaller
+from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 
-from inductor_ext import _patches
 from inductor_ext._sizes import hint, plain
 from inductor_ext.templates.epilogue import Epilogue
 from inductor_ext.templates.matrix import ROWS
@@ -37,6 +35,8 @@ class Site:
     """The feeder's code."""
     crowded: bool = False
     """Whether the graph has so many weights that none stay in L2 from one call to the next."""
+    condition: str = ""
+    """Code for the wrapper. In a call in which it is false, stock's kernels must run."""
     rewrite: str = ""
     """The name of the one that merged `members`, and kernels `before` and `after` them, into this site."""
     members: tuple["Site", ...] = ()
@@ -60,6 +60,16 @@ class Site:
     @property
     def dynamic(self) -> bool:
         return not self.work.is_number
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether stock's kernels may become one branch of several in the wrapper."""
+        return self.dynamic or bool(self.condition)
+
+    @property
+    def ops(self) -> list["Site"]:
+        """The sites of single ops that it consists of."""
+        return [op for member in self.members for op in member.ops] or [self]
 
     @property
     def stock_name(self) -> str:
@@ -97,29 +107,3 @@ class Site:
             return tuple(dict.fromkeys([*inner, *last]))
         first = op_names(self.feeder.get_nodes()) if self.feeder and with_prologue else ()
         return first + op_names([step.node for step in self.epilogue.steps], self.node)
-
-    def install(self, choice: TritonTemplateCaller, with_prologue: bool) -> None:
-        """Put `choice` in the place of `kernels`. The caller sorts the schedule afterwards."""
-        scheduler = self.node.scheduler
-        with ir.IRNode.current_origins(self.buffer.origins):
-            template = choice.output_node().data.data
-        template.origin_node = self.buffer.origin_node
-        feeders = [self.feeder] if self.feeder and with_prologue else []
-        gone = [*feeders, *self.kernels[1:]]
-        taken_in = [
-            *self.kernels[0].get_nodes()[1:],
-            *(node for kernel in gone for node in kernel.get_nodes()),
-        ]
-        scheduler.nodes = [kernel for kernel in scheduler.nodes if kernel not in gone]
-        position = scheduler.nodes.index(self.kernels[0])
-        scheduler._replace_node(template, self.buffer, position, self.node)
-        node = scheduler.nodes[position]
-        node.add_fake_dep(self.node.read_writes.reads)  # some of them only keep an order
-        for member in taken_in:
-            if isinstance(member.node, ir.ExternKernelAlloc):  # its library would have made the buffer
-                _patches.ALLOCATES.set_on(member.node, lambda: True)
-        if taken_in:
-            # The template comes first, so that Inductor leaves all the others for it to generate.
-            fused = FusedSchedulerNode(scheduler, [node, *taken_in])
-            scheduler.nodes[position] = fused
-            scheduler.name_to_fused_node.update(dict.fromkeys(fused.get_operation_names(), fused))

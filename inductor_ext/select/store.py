@@ -4,9 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-import torch
-
-from inductor_ext import _cache, _version
+from inductor_ext import _cache, _switches, _version
 from inductor_ext._sizes import hint
 
 from .contender import Contender
@@ -28,15 +26,8 @@ def fingerprint(site: Site, ours: Contender) -> str:
 
 def key(site: Site, ours: Contender, rival: str) -> str:
     """For the sizes that are assumed now. `rival` says what must be beaten."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    vendor = (
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
-        cudnn.benchmark,
-    )
     sizes = [hint(size) for kernel in ours.kernels for size in kernel.sizes]
-    settings = _cache.stamp(), _version.libraries(), vendor
+    settings = _cache.stamp(), _version.libraries(), _switches.of_the_race()
     return _cache.digest(fingerprint(site, ours), sizes, settings, rival)
 
 

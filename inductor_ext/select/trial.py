@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import sympy
 from torch._inductor import config as inductor_config
 from torch._inductor import ir
 from torch._inductor.codegen.common import InplacedBuffer, TensorArg
@@ -15,9 +16,10 @@ from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._pytree import tree_map_only
 
 from inductor_ext import _failure, _patches, _target
-from inductor_ext._sizes import plain
+from inductor_ext._sizes import hint, plain
 from inductor_ext.templates.tensor import real_name
 
 from . import build
@@ -69,10 +71,7 @@ def stock(site: Site) -> Contender:
     if site.members:
         return apart(site, site.stock_name, list(map(stock, site.members)))
     own, *readers = site.kernels
-    # As one branch of several it must leave its inputs alone, since their memory is planned for all.
-    inputs = OrderedSet(dep.name for reader in readers if site.dynamic for dep in reader.read_writes.reads)
-    spared = V.graph.never_reuse_buffers | (inputs - own.get_buffer_names())
-    with _Generator.session(site) as generator, _patches.NEVER_REUSED.during(spared, V.graph):
+    with _Generator.session(site) as generator:
         kernels = list(map(generator.pointwise, readers))
         if not site.node.is_template():
             feeders = [generator.pointwise(site.feeder)] if site.feeder else []
@@ -108,7 +107,8 @@ def blocks(site: Site, *contenders: Contender) -> dict[str, Block]:
 def library_call(node: ir.ExternKernel) -> LibraryCall:
     function = node.python_kernel_name.removeprefix("extern_kernels.")
     allocates = not isinstance(node, ir.ExternKernelOut)
-    return LibraryCall(function, tuple(map(view, node.inputs)), dict(node.kwargs), view(node), allocates)
+    options = tree_map_only(sympy.Expr, hint, dict(node.kwargs))  # stock leaves a dilation symbolic
+    return LibraryCall(function, tuple(map(view, node.inputs)), options, view(node), allocates)
 
 
 class _Generated(Exception):
@@ -122,7 +122,12 @@ class _Generator(TritonScheduling):
     @contextlib.contextmanager
     def session(cls, site: Site) -> Iterator["_Generator"]:
         scheduler = site.node.scheduler
+        # As one branch of several, stock must leave its inputs alone, since their memory is planned for all.
+        reads = OrderedSet(dep.name for kernel in site.kernels for dep in kernel.read_writes.reads)
+        inputs = reads - OrderedSet(name for kernel in site.kernels for name in kernel.get_buffer_names())
+        spared = V.graph.never_reuse_buffers | (inputs if site.may_branch else OrderedSet())
         with (
+            _patches.NEVER_REUSED.during(spared, V.graph),
             _patches.CURRENT_DEVICE.during(site.node.get_device(), V.graph),
             _patches.COMPUTE_SIZE.during(lambda size: None, V.graph.wrapper_code),
             _patches.REMOVED_OPS.during(OrderedSet(), scheduler),

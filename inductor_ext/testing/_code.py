@@ -30,13 +30,7 @@ class _Emitted(BaseException):
     """Carries the code out past the compiler's own error handlers."""
 
 
-def generated_code(fn: Callable[..., Any], *args: Any, arch: str = "sm_90") -> str:
-    """The code that `torch.compile(fn)` would emit for tensors like `args` on a GPU of architecture `arch`.
-
-    `fn` is a function or a module that compiles to one graph. Only the sizes, strides and dtypes of `args`
-    matter, so they may be on any device, "meta" included. Kernels are chosen by the cost model.
-    """
-
+def generate(fn: Callable[..., Any], args: Any, arch: str, dynamic: bool = False) -> str:
     def stop(graph: GraphLowering) -> None:
         raise _Emitted(graph.codegen()[0].value)
 
@@ -57,7 +51,7 @@ def generated_code(fn: Callable[..., Any], *args: Any, arch: str = "sm_90") -> s
         if isinstance(fn, torch.nn.Module):
             fn = copy.deepcopy(fn, {id(tensor): twin(tensor) for tensor in (*fn.parameters(), *fn.buffers())})
         try:
-            torch.compile(fresh, backend="inductor", fullgraph=True, dynamic=False)(*args)
+            torch.compile(fresh, backend="inductor", fullgraph=True, dynamic=dynamic)(*args)
         except _Emitted as emitted:
             return str(emitted.args[0])
     raise ValueError("fn computes nothing on tensors, so there is no code")

@@ -19,12 +19,7 @@ from ._fake_gpu import fake_driver
 
 
 @contextlib.contextmanager
-def interpreter() -> Iterator[None]:
-    """Inside this block, `torch.compile` runs our plain Triton strategies on CPU tensors.
-
-    Call the compiled function inside the block too. Needs NumPy, and TRITON_INTERPRET=1 in the environment
-    before Triton is imported.
-    """
+def interpreting() -> Iterator[None]:
     if isinstance(triton.language.zeros, triton.JITFunction) or not triton.knobs.runtime.interpret:
         raise RuntimeError(
             "inductor_ext.testing.interpreter() needs TRITON_INTERPRET=1 set before Python starts"

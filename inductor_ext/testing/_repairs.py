@@ -77,9 +77,9 @@ def _convert(self: Any, x: TensorHandle, to: Any, rounding: Any) -> TensorHandle
 
 def _binary_with_bfloat16(self: Any, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
     result = _binary(self, _widened(left), _widened(right), op)
-    return (
-        _narrowed(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
-    )
+    if result.data.dtype == bool:  # it gives a comparison the type of its operands
+        return TensorHandle(result.data, tl.int1)
+    return _narrowed(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
 
 def _fused_multiply_add(self: Any, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:

@@ -46,7 +46,7 @@ def _applies(match: Match) -> bool:
     return (
         match.kwargs["dtype"] in maths.HALVES
         and x.dtype == torch.float32
-        and _target.serves(x.device)
+        and _target.may_approximate(x.device)
         # A pattern does not see keyword arguments that it does not name, such as add's alpha.
         and not any(node.kwargs for node in match.nodes)
     )

@@ -10,7 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.templates.strategy import Refusal
 
+from . import traced
 from .traced import example
+from .updates import Updates
 
 _MOST_ELEMENTS = 1 << 28
 #: They give the same floats on every device. Any op does so with integers.
@@ -20,27 +22,20 @@ _EXACT = frozenset(
 )
 
 
-def value(node: Node) -> torch.Tensor:
+def value(node: Node, updates: Updates) -> torch.Tensor:
     """On the CPU. Raises `Refusal` unless every call of the graph would compute just that."""
     needed = _ancestry(node)
+    if not all(map(updates.keeps_its_values, needed)):
+        raise Refusal("a part of it may be updated in place")
     readers = {source: user for user in needed for source in user.all_input_nodes}
     values: dict[Node, Any] = {}
-    with unset_fake_temporarily(), _ExactOnly():
+    with unset_fake_temporarily(), _ExactlyOnTheCpu():
         for step in needed:
-            args, kwargs = _on_cpu(torch.fx.map_arg((step.args, step.kwargs), values.__getitem__))
-            if step.op == "call_method":
-                values[step] = getattr(args[0], step.target)(*args[1:], **kwargs)
-            else:
-                values[step] = step.target(*args, **kwargs)
+            values[step] = traced.call(step, *_on_cpu(torch.fx.map_arg((step.args, step.kwargs), values.get)))
             for source in step.all_input_nodes:
                 if readers[source] is step:
                     del values[source]
     return values[node]
-
-
-def may_be_updated(tensor: torch.Tensor) -> bool:
-    """Views share this counter, and Dynamo has run the whole graph on its examples."""
-    return tensor.is_inference() or tensor._version > 0
 
 
 def _ancestry(node: Node) -> list[Node]:
@@ -53,8 +48,8 @@ def _ancestry(node: Node) -> list[Node]:
         if "example_value" not in step.meta:
             raise Refusal(f"nothing is known of {step.target}")
         for tensor in (leaf for leaf in tree_leaves(example(step)) if isinstance(leaf, torch.Tensor)):
-            if may_be_updated(tensor):
-                raise Refusal("a part of it may be updated in place")
+            if not traced.is_plain(tensor):
+                raise Refusal("a part of it is no plain tensor")
             if not isinstance(tensor.numel(), int) or tensor.numel() > _MOST_ELEMENTS:
                 raise Refusal("it is too large to compute while compiling")
         pending += set(step.all_input_nodes) - found
@@ -64,14 +59,16 @@ def _ancestry(node: Node) -> list[Node]:
 
 def _on_cpu(arguments: tuple[Any, Any]) -> tuple[Any, dict[str, Any]]:
     args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
-    return args, {name: "cpu" if name == "device" else argument for name, argument in kwargs.items()}
+    return args, dict(kwargs) | ({"device": torch.device("cpu")} if "device" in kwargs else {})
 
 
-class _ExactOnly(TorchDispatchMode):
+class _ExactlyOnTheCpu(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace not in ("aten", "prim") or torch.Tag.nondeterministic_seeded in op.tags:
             raise Refusal(f"{op} need not give the same in each call")
-        result = op(*args, **kwargs or {})
+        # A method such as `.cuda()`, or the default device, names the device only at this level.
+        args, kwargs = _on_cpu((args, kwargs or {}))
+        result = op(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor)]
         floats = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
         if floats and not (op.is_view or op.overloadpacket.__name__ in _EXACT):

@@ -13,11 +13,12 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, Proxy
 
-from inductor_ext import select
+from inductor_ext import _target, select
 from inductor_ext.templates.parts.maths import HALVES
 
 from . import traced
 from .traced import example
+from .updates import Updates
 
 _PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1}
@@ -26,10 +27,16 @@ _LEAST_PIXELS = 1024  # to repay the copy of the weights
 _MOST_BETWEEN = 3  # pointwise buffers after a reduction
 
 
-def rewrite(graph: Graph) -> None:
-    for node, call in traced.inference_calls(graph, torch.conv1d, _PARAMETERS):
-        if _applies(example(node), call):
-            _as_one_row(node, call)
+def rewrite(graph: Graph) -> bool:
+    updates = Updates(graph)
+    suited = [
+        node
+        for node, call in traced.inference_calls(graph, torch.conv1d, _PARAMETERS)
+        if all(map(updates.keeps_its_form, (node, *node.all_input_nodes))) and _applies(example(node), call)
+    ]
+    for node in suited:
+        _as_one_row(node, traced.arguments(node, _PARAMETERS))
+    return bool(suited)
 
 
 def _applies(result: torch.Tensor, call: dict[str, Any]) -> bool:
@@ -70,7 +77,8 @@ def transpose_apart(x: ir.IRNode) -> None:
     """Stock would fuse the making of a row into a norm along it, which then stores each element by itself."""
     _, _, height, length = x.get_size()
     if (
-        height == 1 != length
+        _target.takes_rules(x.get_device())
+        and height == 1 != length
         and x.get_stride()[1] == 1
         and _follows_a_sum(x.get_name(), length, _MOST_BETWEEN)
     ):

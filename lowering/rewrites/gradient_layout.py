@@ -24,7 +24,9 @@ aten = torch.ops.aten
 def _needs_a_copy(match: Match) -> bool:
     grad, x = match.args[:2]
     return (
-        _target.serves(x.meta["val"].device) and uses.is_channels_last(x) and not uses.is_channels_last(grad)
+        _target.takes_rules(x.meta["val"].device)
+        and uses.is_channels_last(x)
+        and not uses.is_channels_last(grad)
     )
 
 

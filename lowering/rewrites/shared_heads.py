@@ -10,6 +10,8 @@ from torch.fx import Node
 
 from inductor_ext import _target
 
+from .. import strided_reads
+
 aten = torch.ops.aten
 
 _KERNELS = [
@@ -27,7 +29,7 @@ def _unrepeated(repeated: Node) -> Node | None:
             return None
         step, node = node, node.args[0]
     value, spread = node.meta["val"], repeated.args[0].meta["val"]
-    if step.args[1] != 2 or value.dim() != 4 or str(value.stride(-1)) != "1":
+    if step.args[1] != 2 or not strided_reads.attention_can_read(value):
         return None
     images, heads, tokens, width = value.shape
     wanted = (images, heads, spread.shape[2], tokens, width), (images, heads * spread.shape[2], tokens, width)
@@ -38,11 +40,11 @@ def _applies(match: Match) -> bool:
     query, key, value = match.args[:3]
     sources = [source.meta["val"] for source in map(_unrepeated, (key, value)) if source]
     return (
-        _target.serves(query.meta["val"].device)
+        _target.takes_rules(query.meta["val"].device)
         and len(sources) == 2
         and str(sources[0].shape) == str(sources[1].shape)
         # A backward pass reads the other results, and the repeated tensors.
-        and all(user.args[1] == 0 for user in match.output_node().users)
+        and all(user.args[1:] == (0,) for user in match.output_node().users)
     )
 
 

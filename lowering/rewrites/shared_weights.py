@@ -20,7 +20,7 @@ def _applies(match: Match) -> bool:
     batches, rows, _ = x.shape
     foldable = batches > 1, rows > 1, x.stride(1) == batches * x.stride(0), weights.stride(0) == 0
     return (
-        _target.serves(x.device)
+        _target.takes_rules(x.device)
         and all(map(statically_known_true, foldable))
         and _read_in_any_order(match.output_node())
     )

@@ -1,7 +1,7 @@
 """Looks ahead in the graph from the node that is being lowered."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ _MOST_BETWEEN = 24  # nodes on the way to the next convolution
 def node_of(op: Any, result: Any) -> Node | None:
     """The graph's node, unless another op's lowering has called that of `op`, or the device is not ours."""
     node = V.graph.current_node
-    ours = isinstance(result, ir.TensorBox) and result.get_device() and _target.serves(result.get_device())
+    ours = (
+        isinstance(result, ir.TensorBox) and result.get_device() and _target.takes_rules(result.get_device())
+    )
     return node if ours and getattr(node, "target", None) is op else None
 
 
@@ -39,15 +41,28 @@ def is_channels_last(node: Node) -> bool:
 
 def feeds_channels_last(node: Node) -> bool:
     """Whether the result reaches nothing but channels-last convolutions, through a few pointwise ops."""
+    return V.graph.layout_opt and _reaches_only(node, _convolves, _is_pointwise)
+
+
+def is_stored_whole(node: Node) -> bool:
+    """Whether all that is made of the result, by pointwise ops and `cat`, is convolved or returned."""
+    return _reaches_only(
+        node,
+        lambda user, value: user.op == "output" or _convolves(user, value),
+        lambda user: _is_pointwise(user) or user.target is torch.ops.aten.cat.default,
+    )
+
+
+def _reaches_only(node: Node, ends: Callable[[Node, Node], bool], passes: Callable[[Node], bool]) -> bool:
     pending, seen = [node], set[Node]()
     while pending and len(seen) <= _MOST_BETWEEN:
         seen.add(value := pending.pop())
         for user in value.users:
-            if _is_pointwise(user):
+            if passes(user):
                 pending += [user] * (user not in seen)
-            elif not _convolves(user, value):
+            elif not ends(user, value):
                 return False
-    return V.graph.layout_opt and not pending
+    return not pending
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -38,7 +38,7 @@ class Im2col(Product):
     @functools.cached_property
     def folded(self) -> Axis | None:
         conv, last = self.conv, self.conv.axes[-1]
-        dense = conv.groups == 1 and conv.x.stride[1] in (0, 1) and last.step == conv.channels
+        dense = conv.groups == 1 and conv.x.is_dense_along(1) and last.step == conv.channels
         narrow = conv.channels * self.dtype.itemsize % TMA_ALIGNMENT
         return last if dense and narrow and last.taps > 1 and last.dilation == 1 else None
 
@@ -84,8 +84,7 @@ class Im2col(Product):
     def weights_in_order(self) -> bool:
         """Whether each filter lies in memory just as K counts through it."""
         weights = self.conv.weights
-        dense = weights.merged_stride([*range(2, len(weights.size)), 1]) in (0, 1)
-        return dense and self.k == self.conv.k
+        return weights.is_dense_along(*range(2, len(weights.size)), 1) and self.k == self.conv.k
 
     @property
     def aligned(self) -> bool:

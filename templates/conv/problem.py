@@ -72,7 +72,7 @@ class Problem(Product):
 
     @property
     def channels_last(self) -> bool:
-        return self.output.size[0] == 1 and self.output.stride[2] <= 1 and self.x.stride[1] in (0, 1)
+        return self.output.size[0] == 1 and self.output.is_dense_along(2) and self.x.is_dense_along(1)
 
     @property
     def depthwise(self) -> bool:

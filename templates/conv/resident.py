@@ -8,7 +8,6 @@ import dataclasses
 import math
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
-from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Min
 
 from inductor_ext._sizes import hint
@@ -54,7 +53,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     device, found = problem.device, []
     in_registers = problem.dtype.itemsize == 2 and not pingpong.why_no_warp_groups(problem)
     for rows, widest, stages, most in _TILES:
-        product = Im2col.of(problem, 1 if _updates_in_place(epilogue) else _bundle(problem, widest))
+        product = Im2col.of(problem, _bundle(problem, widest))
         if gluon := stages == 0:
             product = dataclasses.replace(product, grain=4 * max(2, product.vector))
         tile = Tile(rows, widest, _depth(product)).cut_to(product)
@@ -125,11 +124,6 @@ def _correction(product: Im2col, stages: int, resident: int) -> float:
     wide = product.vector * product.dtype.itemsize >= 8 and product.conv.groups == 1
     form = (0.85 if wide else 1.6) if stages > 1 else 1.2
     return form * (1.7 if resident == 1 else 1)
-
-
-def _updates_in_place(epilogue: Epilogue) -> bool:
-    """Such an epilogue cannot be run a second time, as it is when a bundle meets a NaN."""
-    return any(store.buffer in V.graph.scheduler.mutation_real_name for store in epilogue.stores)
 
 
 def _bundle(problem: Problem, width: int) -> int:

@@ -5,6 +5,8 @@ import dataclasses
 import sympy
 import torch
 
+from inductor_ext import _switches
+
 from ..epilogue import Epilogue
 from ..matrix import Matrix, along_k
 from ..parts.maths import HALVES
@@ -78,6 +80,10 @@ class Problem(Product):
         if not (epilogue.steps or self.bias or self.offsets) and k >= _LONG_K:
             return "cuBLAS is at the GPU's peak here, and there is nothing to fuse"
         return None
+
+    def require_split_k(self) -> None:
+        if not _switches.allows_split_k(self.dtype):
+            raise Refusal("PyTorch's allow_*_reduced_precision_reduction forbids split-K")
 
     def require_tma(self) -> None:
         for name, matrix in (("first", self.a), ("second", self.b)):

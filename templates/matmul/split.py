@@ -24,6 +24,7 @@ _TILES = (
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
+    problem.require_split_k()
     if not problem.k.is_number or problem.k < _SHORTEST_K:
         raise Refusal(f"needs a static K of {_SHORTEST_K} or more")
     if problem.second or problem.offsets or not problem.dtype.is_floating_point:

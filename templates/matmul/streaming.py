@@ -10,6 +10,7 @@ from torch._inductor import ir
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 
+from .. import aliasing
 from ..device import register_limit
 from ..epilogue import Epilogue
 from ..matrix import along_k
@@ -89,6 +90,7 @@ def _require_stream(problem: Problem, epilogue: Epilogue) -> None:
     if problem.device.interpreted:
         raise Refusal("Triton's interpreter does not run Gluon")
     problem.require_tensor_cores(since=(8, 0))
+    problem.require_split_k()  # its warps share K, even where its programs do not
     if problem.dtype.itemsize != 2 or epilogue.reduces:
         raise Refusal("needs a first operand of 16 bits, and an epilogue with no sums")
     static = problem.k.is_number
@@ -106,7 +108,7 @@ def _weights_are_settled(problem: Problem) -> bool:
     if inductor_config.triton.enable_pdl:  # stock's kernels then count on no more than two running at once
         return False
     given = graph.graph_inputs.keys() | graph.constants.keys()
-    if any(w.buffer not in given or w.buffer in graph.mutated_inputs for w in problem.all_weights):
+    if any(w.buffer not in given or aliasing.may_be_overwritten(w.buffer) for w in problem.all_weights):
         return False
     if (operand := graph.scheduler.name_to_buf.get(problem.a.buffer)) is None or operand.defining_op is None:
         return False

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,3 +50,15 @@ def test_a_join_that_pointwise_code_reads_is_left_to_stock():
 
     code = testing.generated_code(fn, channels_last(meta(64, 8, 99, 99)), meta(*SIZES[1]))
     assert launches(code).count("pointwise") == 1
+
+
+@pytest.mark.parametrize(("window", "in_place"), [(3, True), (5, False)])
+def test_pools_that_are_reductions_are_left_to_stock(window, in_place):
+    def fn(x, first, last):
+        y = F.conv2d(x, first).relu()
+        return F.conv2d(torch.cat([y, F.max_pool2d(y, window, 1, window // 2)], 1), last)
+
+    sizes = (16, 64, 20, 20), (512, 64, 1, 1), (64, 1024, 1, 1)
+    with mock.patch.object(cat, "_joined", wraps=cat._joined) as joined:
+        testing.generated_code(fn, *(channels_last(meta(*size)) for size in sizes))
+    assert joined.called == in_place

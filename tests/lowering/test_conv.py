@@ -10,8 +10,11 @@ from convolutions import Conv, channels_last
 from hypothesis import strategies as st
 from support import bf16, decisions, f16, f32, f64, forced, launches, matches_eager, meta
 from support import quarters as q
+from torch._inductor import config as inductor_config
 
 from inductor_ext import _cache, config, testing
+from inductor_ext.select import probes
+from inductor_ext.testing import _code
 
 
 @st.composite
@@ -206,7 +209,9 @@ def test_an_input_past_2_to_the_31(strategy, weight):
 )
 def test_what_no_template_takes(x, reason):
     dtype = f64 if "64" in reason else f32
-    made = matches_eager(F.conv2d, lambda: (q(*x, dtype=dtype), q(4, 4, 3, 3, dtype=dtype)), strides=False)
+    made = matches_eager(
+        F.conv2d, lambda: (q(*x, dtype=dtype), q(4, 4, 3, 3, dtype=dtype)), strides=False, by="stock"
+    )
     assert all(not decision.ours and reason in decision.reason for decision in made)
 
 
@@ -237,3 +242,46 @@ def test_tf32_follows_the_setting_of_cudnn(allowed):
                 F.conv2d, meta(2, 64, 9, 9, dtype=f32), meta(64, 64, 3, 3, dtype=f32)
             )
     assert ('input_precision="tf32"' in code) == allowed
+
+
+@pytest.mark.parametrize("images", [1, 2])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("groups", [1, 64])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_strategy_can_rank_an_image_of_changing_size(images, last, groups, transposed):
+    def fn(x, w):
+        return (F.conv_transpose2d if transposed else F.conv2d)(
+            x, w, stride=1 + last, padding=1, groups=groups
+        ).relu()
+
+    x, w = meta(images, 64, 384, 648), meta(64, 64 // groups, 3, 3)
+    x, w = map_last(x, w) if last else (x, w)
+    with config.patch(mode="force", effort="full"), decisions() as made:
+        _code.generate(fn, (x, torch.nn.Parameter(w, False)), "sm_90", dynamic=True)
+    assert made[0].ours
+
+
+@pytest.mark.parametrize("only", ["gather", "resident"])
+@pytest.mark.parametrize(("operand", "dim"), [(0, 1), (0, 3), (1, 0), (1, 1), (1, slice(1, None))])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_an_operand_that_is_broadcast(only, operand, dim, taps):
+    """It has a stride of 0, as a dimension of size 1 has."""
+
+    def operands():
+        args = list(map_last(q(2, 3, 5, 6), q(8, 3, taps, taps)))
+        first = [slice(None)] * 4
+        first[dim] = [slice(1)] * 3 if isinstance(dim, slice) else slice(1)
+        args[operand] = args[operand][tuple(first)].expand_as(args[operand])
+        return tuple(args)
+
+    with inductor_config.patch(layout_optimization=False):
+        matches_eager(F.conv2d, operands, only=only, strides=False)
+
+
+def test_a_symbolic_dilation(track, monkeypatch):
+    monkeypatch.setattr(probes, "_LONGEST_CLIMB", 1)
+    x, w = q(2, 8, 9, 9), q(8, 8, 3, 3)
+    with config.patch(_only="gather"), decisions() as made:
+        got = torch.compile(lambda x, w, d: F.conv2d(x, w, dilation=(d, d)), dynamic=True)(x, w, 2)
+    torch.testing.assert_close(got, F.conv2d(x, w, dilation=2))
+    assert made[0].ours

@@ -105,3 +105,9 @@ def test_weights_that_are_more_than_cast_are_not_read_as_they_are():
         lambda x, w: F.linear(x, w.abs().to(x.dtype)), lambda: (q(5, 32), integers(40, 32))
     )
     assert "narrow" not in decision.winner
+
+
+def test_a_cast_of_broadcast_weights_is_no_failure():
+    matches_eager(
+        lambda x, w: x @ w.half().expand(32, 24), lambda: (q(8, 32), q(1, 24, dtype=f32)), strides=False
+    )

@@ -24,22 +24,32 @@ def random(*shape, dtype=f16):
 
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize(
-    ("shape", "last", "affine"),
+    ("shape", "affine"),
     [
-        ((2, 12, 30, 20), True, 2),
-        ((2, 8, 3, 300), True, 1),
-        ((1, 8, 7, 9), True, 0),
-        ((2, 8, 8, 8), False, 2),
+        ((2, 12, 30, 20), 2),
+        ((2, 8, 3, 300), 1),
+        ((1, 8, 7, 9), 0),
     ],
 )
-def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, last, affine):
+def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, affine):
     x = random(*shape) + 100
     x[(0, 0, *[0] * (len(shape) - 2))] = 3000
-    args = channels_last(x) if last else x, *(random(shape[1]) for _ in range(affine))
+    args = channels_last(x), *(random(shape[1]) for _ in range(affine))
     with torch.no_grad():
         got = compiled(normalised, *args)
     assert got.is_contiguous() or DEVICE == "cpu"  # as eager's is on a GPU
     assert_within_contract(normalised, args, got)
+
+
+@pytest.mark.usefixtures("any_size")
+def test_one_that_was_kept_whole_for_nothing_is_as_accurate():
+    args = random(2, 8, 8, 8) + 100, random(8), random(8), random(8, 8, 1, 1)
+
+    def fn(x, scale, shift, w):
+        return F.conv2d(normalised(x, scale, shift), w)
+
+    with torch.no_grad():
+        assert_within_contract(fn, args, compiled(fn, *args, by="template"))
 
 
 def convolved(x, w):

@@ -46,7 +46,9 @@ def test_tensor_ends():
         ends = [(start, end), (start, 4), (-2.5, end)]
         return [torch.linspace(*pair, 37, device=DEVICE) for pair in ends]
 
-    matches_eager(fn, lambda: (torch.tensor(-1.3, device=DEVICE), torch.tensor(9, device=DEVICE)))
+    matches_eager(
+        fn, lambda: (torch.tensor(-1.3, device=DEVICE), torch.tensor(9, device=DEVICE)), by="lowering"
+    )
 
 
 @pytest.mark.parametrize("dtype", [bf16, f32, torch.int32])
@@ -63,7 +65,7 @@ def test_dynamic_steps_down_to_one_and_zero():
     def fn(x):
         return torch.linspace(-1.5, 4, x.shape[0] - 2, device=DEVICE)
 
-    matches_eager(fn, lambda: [(q(length),) for length in (12, 7, 3, 2)], dynamic=True)
+    matches_eager(fn, lambda: [(q(length),) for length in (12, 7, 3, 2)], by="lowering", dynamic=True)
 
 
 def test_it_fuses_into_a_matmul():
@@ -76,10 +78,12 @@ def test_it_fuses_into_a_matmul():
     assert decision.fused == ("linspace", "mul")
 
 
-def test_a_strided_target():
-    matches_eager(
-        lambda out: torch.linspace(0, 3, 5, out=out[::2]), lambda: (q(10, dtype=f32),), fullgraph=False
-    )
+def test_strided_targets():
+    def fn(out):
+        torch.linspace(0, 3, 5, out=out[::2])
+        return out[1::2].copy_(torch.linspace(-7.3, 3, 5, device=out.device))
+
+    matches_eager(fn, lambda: (q(10, dtype=f32),), by="lowering", fullgraph=False)
 
 
 def test_negative_steps_raise_pytorchs_error():

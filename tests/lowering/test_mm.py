@@ -116,8 +116,7 @@ def test_empty_problems(m, k, n):
     def operands():
         return q(n, dtype=f32), q(m, k, dtype=f32), q(k, n, dtype=f32)
 
-    made = matches_eager(lambda bias, a, b: (a @ b, torch.addmm(bias, a, b)), operands)
-    assert not any(decision.ours for decision in made)
+    matches_eager(lambda bias, a, b: (a @ b, torch.addmm(bias, a, b)), operands, by="stock")
 
 
 def test_a_long_prime_depth():
@@ -139,13 +138,12 @@ def test_a_size_that_depends_on_the_data_goes_to_stock():
         keep = [torch.arange(50, device=DEVICE) < rows for rows in (19, 0, 1, 50)]
         return [(q(50, 64, dtype=f32), mask, q(48, 64, dtype=f32), q(48, dtype=f32)) for mask in keep]
 
-    (decision,) = matches_eager(lambda x, keep, w, bias: F.linear(x[keep], w, bias), calls)
-    assert not decision.ours
+    (decision,) = matches_eager(lambda x, keep, w, bias: F.linear(x[keep], w, bias), calls, by="stock")
     assert "depends on the data" in decision.reason
 
 
 def test_float64_goes_to_stock():
-    (decision,) = matches_eager(torch.mm, lambda: (q(24, 32, dtype=f64), q(32, 40, dtype=f64)))
+    (decision,) = matches_eager(torch.mm, lambda: (q(24, 32, dtype=f64), q(32, 40, dtype=f64)), by="stock")
     assert (decision.ours, decision.reason) == (False, "no template takes torch.float64")
 
 
@@ -194,3 +192,13 @@ def test_an_output_of_2_to_the_32_elements(strategy):
         pytest.skip(made[0].refusals[strategy])
     assert made[0].ours
     assert torch.equal(sample, a[511::512] @ b[:, 127::128])
+
+
+@pytest.mark.parametrize("update", [torch.Tensor.copy_, torch.Tensor.add_])
+def test_a_target_that_is_an_operand_in_a_later_call(update):
+    def calls():
+        x, w = q(256, 256), q(256, 256)
+        return [(q(256, 256), x.clone(), w), (x.view(256, 256), x, w)]
+
+    (made,) = matches_eager(lambda out, x, w: update(out, (x @ w).relu()), calls)
+    assert "overwrites" in "".join(made.refusals.values())

@@ -32,7 +32,9 @@ def test_every_value_against_a_lambda_that_rounds(dtype):
 def test_special_values(lambd, dtype):
     values = [NAN, INF, -INF, 0.3, -0.3, 0.3000001, 0.30000000001, 0.0, -3.0]
     matches_eager(
-        lambda x: F.hardshrink(x, lambd), lambda: (torch.tensor(values, device=DEVICE, dtype=dtype),)
+        lambda x: F.hardshrink(x, lambd),
+        lambda: (torch.tensor(values, device=DEVICE, dtype=dtype),),
+        by="lowering",
     )
 
 
@@ -52,9 +54,9 @@ def test_the_gradient_exactly_at_lambda():
 def test_nan_passes_the_gradient():
     x = torch.tensor([NAN, 0.5, 0.6], device=DEVICE)
     fn = lambda grad, x: torch.ops.aten.hardshrink_backward(grad, x, 0.5)  # noqa: E731
-    assert (
-        compiled(fn, torch.full_like(x, 2), x).tolist() == fn(torch.full_like(x, 2), x).tolist() == [2, 0, 2]
-    )
+    assert compiled(fn, torch.full_like(x, 2), x).tolist() == [2, 0, 2]
+    if DEVICE == "cuda":  # the CPU's vector code gives a NaN no gradient
+        assert fn(torch.full_like(x, 2), x).tolist() == [2, 0, 2]
 
 
 @pytest.mark.parametrize("op", ["hardshrink_backward", "softshrink_backward"])
@@ -69,10 +71,11 @@ def test_the_gradient_fuses(op):
 
 def test_a_strided_target():
     def fn(x, out):
-        return torch.hardshrink(x, 0.5, out=out[:, ::2])
+        torch.hardshrink(x, 0.5, out=out[:, ::2])
+        return out[:, 1::2].copy_(torch.hardshrink(x, 0.3))
 
-    matches_eager(fn, lambda: (q(6, 5), q(6, 10)), fullgraph=False)
+    matches_eager(fn, lambda: (q(6, 5), q(6, 10)), by="lowering", fullgraph=False)
 
 
 def test_an_empty_tensor():
-    matches_eager(F.hardshrink, lambda: (q(0, 5),))
+    matches_eager(lambda x, y: (F.hardshrink(x), F.hardshrink(y)), lambda: (q(0, 5), q(5)), by="lowering")

@@ -102,7 +102,11 @@ def test_every_16_bit_value(dtype, order):
 @pytest.mark.parametrize("dtype", [f16, f32, f64])
 def test_poles_and_special_values(dtype):
     values = [0.0, -0.0, -1.0, -37.0, -6e4, INF, -INF, NAN, 1.0]
-    matches_eager(lambda x: torch.digamma(x) * 2, lambda: (torch.tensor(values, device=DEVICE, dtype=dtype),))
+    matches_eager(
+        lambda x: torch.digamma(x) * 2,
+        lambda: (torch.tensor(values, device=DEVICE, dtype=dtype),),
+        by="lowering",
+    )
 
 
 @pytest.mark.parametrize("dtype", [f32, f64])
@@ -113,7 +117,7 @@ def test_trigamma_at_poles_and_special_values(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool])
 def test_integer_input(dtype):
-    matches_eager(torch.digamma, lambda: (torch.arange(-3, 6, device=DEVICE).to(dtype),))
+    matches_eager(torch.digamma, lambda: (torch.arange(-3, 6, device=DEVICE).to(dtype),), by="lowering")
 
 
 SPELLINGS = {
@@ -161,11 +165,11 @@ def test_strided_targets():
         torch.digamma(x, out=out[:, ::2])
         return x.t()[1:].digamma_()
 
-    matches_eager(fn, lambda: (q(6, 5, dtype=f32) + 2, q(6, 10, dtype=f32)), fullgraph=False)
+    matches_eager(fn, lambda: (q(6, 5, dtype=f32) + 2, q(6, 10, dtype=f32)), by="lowering", fullgraph=False)
 
 
 def test_an_empty_tensor():
-    matches_eager(torch.digamma, lambda: (q(0, 5),))
+    matches_eager(torch.digamma, lambda: (q(0, 5),), by="lowering")
 
 
 def test_a_sum_of_them_has_several_warps_to_a_row():

@@ -3,12 +3,20 @@ import torch
 import torch.nn.functional as F
 from support import meta
 
-from inductor_ext import _target, testing
+from inductor_ext import _compat, _target, config, testing
 
 
 def test_a_norm_keeps_its_row_in_registers_whatever_the_count_of_tokens():
-    code = testing.generated_code(lambda x: F.layer_norm(x, (768,)), meta(8, 1214, 768))
-    assert "triton_per_" in code
+    def in_registers(mode):
+        with config.patch(mode=mode):
+            return "triton_per_" in testing.generated_code(
+                lambda x: F.layer_norm(x, (768,)), meta(8, 1214, 768)
+            )
+
+    assert in_registers("off") == _compat.KEEPS_PADDED_NORMS_IN_REGISTERS
+    if _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
+        pytest.skip("stock does it by itself")
+    assert in_registers("auto")
 
 
 @pytest.mark.parametrize(("timed", "hint"), [(True, "DEFAULT"), (False, "SQUARE")])

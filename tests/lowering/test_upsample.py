@@ -5,13 +5,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import channels_last
-from support import DEVICE, assert_same, assert_within_contract, compiled, f16, f32, launches, meta
+from support import (
+    DEVICE,
+    assert_same,
+    assert_within_contract,
+    bf16,
+    compiled,
+    f16,
+    f32,
+    kernel_sources,
+    launches,
+    meta,
+)
 
-from inductor_ext import testing
+from inductor_ext import config, testing
 from inductor_ext.lowering import upsample
 
 
-@pytest.mark.parametrize("dtype", [f16, f32])
+@pytest.mark.parametrize("dtype", [f16, bf16])
 @pytest.mark.parametrize(
     ("size", "last", "options"),
     [
@@ -26,6 +37,7 @@ from inductor_ext.lowering import upsample
 def test_matches_eager(size, last, options, dtype, monkeypatch):
     lowered, lower = [], upsample._along
     monkeypatch.setattr(upsample, "_LARGE", 1)
+    monkeypatch.setattr(upsample, "_TWO_KERNELS", 1)
     monkeypatch.setattr(upsample, "_along", lambda *args: lowered.append(1) or lower(*args))
 
     def fn(x):
@@ -39,14 +51,22 @@ def test_matches_eager(size, last, options, dtype, monkeypatch):
 
 
 def test_a_long_row_keeps_the_contract(monkeypatch):
-    """Eager's own places are rounded there, so its float32 result is no standard."""
+    """Eager's own places are rounded there, so its result is no standard."""
     monkeypatch.setattr(upsample, "_LARGE", 1)
 
     def fn(x):
         return F.interpolate(x, (1, 7919), mode="bilinear")
 
-    x = torch.randn(1, 1, 1, 3001, device=DEVICE)
+    x = torch.randn(1, 1, 1, 3001, device=DEVICE, dtype=f16)
     assert_within_contract(fn, (x,), compiled(fn, x))
+
+
+@pytest.mark.parametrize(("images", "kernels"), [(4, 1), (8, 2)])
+def test_only_a_large_result_repays_a_kernel_for_each_axis(images, kernels):
+    code = testing.generated_code(
+        lambda x: F.interpolate(x, (512, 512), mode="bilinear"), meta(images, 21, 128, 128)
+    )
+    assert launches(code) == ["pointwise"] * kernels
 
 
 def test_nothing_of_the_results_size_is_stored_in_float32():
@@ -63,5 +83,27 @@ def test_nothing_of_the_results_size_is_stored_in_float32():
 )
 def test_its_loads_are_vectors(x):
     code = testing.generated_code(lambda x: F.interpolate(x, (520, 520), mode="bilinear"), x)
-    (build,) = offline.build_all("sm_90", re.findall(r"triton\('\w+', '''(.*?)'''", code, re.S)[-1:])
+    (build,) = offline.build_all("sm_90", kernel_sources(code)[-1:])
     assert set(re.findall(r"ld\.global\S*", build["ptx"])) == {"ld.global.v4.b32"}
+
+
+@pytest.mark.parametrize(
+    ("then", "dtype", "ours"),
+    [
+        (torch.sigmoid, bf16, True),
+        (torch.sigmoid, f32, False),
+        (lambda y: y.argmax(1), bf16, False),
+        (lambda y: (y, (y * 2).softmax(1)), bf16, False),
+        (lambda y: F.avg_pool2d(y, 2), bf16, False),
+    ],
+)
+def test_what_could_be_slower_gets_stocks_kernels(then, dtype, ours):
+    def kernels(mode):
+        with config.patch(mode=mode):
+            code = testing.generated_code(
+                lambda x: then(F.interpolate(x, (512, 512), mode="bilinear")),
+                meta(4, 21, 128, 128, dtype=dtype),
+            )
+        return re.findall(r"^    (?:tmp|tl\.).*", code, re.M)
+
+    assert (kernels("auto") != kernels("off")) == ours

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import assert_within_contract, forced, meta
+from support import assert_within_contract, forced, kernel_sources, meta
 from support import quarters as q
 from torch._inductor import config as inductor_config
 
@@ -22,7 +22,7 @@ def roles(only, fn=between_norms):
     """For each of stock's kernels: whether it admits the next, waits, and is launched early."""
     with config.patch(mode="force", _only=only):
         code = testing.generated_code(fn, meta(16, 1024), meta(1024), meta(1024, 1024))
-    sources = dict(re.findall(r"triton\('(triton_(?:per|red)\w+)', '''(.*?)'''", code, re.S))
+    sources = {re.search(r"^def (\w+)", source, re.M)[1]: source for source in kernel_sources(code)}
     words = {"admits": "gdc_launch_dependents", "waits": "gdc_wait", "early": "'launch_pdl': True"}
     called = (sources[name] for name in re.findall(r"(triton_(?:per|red)\w+)\.run", code))
     return [" ".join(role for role, word in words.items() if word in source) for source in called]

@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import channels_last
-from support import assert_same, decisions
+from support import assert_same, decisions, f32
 from support import quarters as q
+from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import _sizes, config
-from inductor_ext.select import dispatch, probes, race
+from inductor_ext.lowering import templated
+from inductor_ext.select import dispatch, precision, probes, race
 from inductor_ext.select.timer import Timing
 
 
@@ -111,3 +113,22 @@ def test_no_size_is_tried_that_a_guard_rules_out(by_size):
         patch.setattr(probes, "_LONGEST_CLIMB", 3)
         _, _, raced = by_size(fn, lambda m: (q(m, 48), q(48, 40)), [12, 6, 51])
     assert raced == [3, 12, 48, 192]
+
+
+def test_sizes_that_the_library_rejects_stay_with_stock(by_size, monkeypatch, recwarn):
+    def fussy(a, b, out):
+        if len(a) < 3:
+            raise RuntimeError("too few rows")
+        torch.mm(a, b, out=out)
+
+    monkeypatch.setattr(extern_kernels, "mm", fussy)
+    (decision,), _, raced = by_size(lambda a, b: (a @ b).relu(), lambda m: (q(m, 48), q(48, 40)), [4, 16, 64])
+    assert (raced, len(decision.by_size)) == ([4, 16, 64], 3)
+    assert not [warning for warning in recwarn if "inductor_ext" in str(warning.message)]
+
+
+def test_tf32_is_used_only_at_sizes_at_which_the_vendor_uses_it(by_size, monkeypatch):
+    monkeypatch.setattr(templated, "takes_tf32", lambda *_: True)
+    monkeypatch.setattr(precision, "_vendor_rounds", lambda site: _sizes.hint(site.work) < 64)
+    _, _, raced = by_size(torch.mm, lambda m: (q(m, 48, dtype=f32), q(48, 40, dtype=f32)), [4, 64])
+    assert raced == [2, 4, 16]

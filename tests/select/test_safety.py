@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 import weakref
 
 import pytest
@@ -13,12 +14,14 @@ import torch.nn.functional as F
 from support import DEVICE, decisions, f32, launches, meta
 from support import quarters as q
 from torch._inductor.exc import InductorError
+from torch._inductor.scheduler import Scheduler
 from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.utils import run_and_get_code
 from track import STOCK, sabotage
 
 from inductor_ext import config, select, testing
-from inductor_ext.lowering import special, templated
-from inductor_ext.select import buffers, contender, planner, race, schedule
+from inductor_ext.lowering import activation, special, stock_kernels, templated
+from inductor_ext.select import buffers, contender, install, planner, race, schedule
 from inductor_ext.select.timer import Timing
 from inductor_ext.templates.matmul import tensor_core
 
@@ -88,7 +91,8 @@ def test_a_failure_falls_back_unless_forced(track, monkeypatch, owner, name, err
         raise error("as planned")
 
     monkeypatch.setattr(owner, name, fail)
-    (decision,) = track.run()
+    with pytest.warns(UserWarning, match=f"{step} failed"):
+        (decision,) = track.run()
     assert (decision.op, decision.ours) == ("mm", False)
     assert re.fullmatch(f"{step} failed: {error.__name__}: '?as planned'?", decision.reason)
     with pytest.raises(InductorError, match="as planned"):
@@ -148,3 +152,68 @@ def test_tf32_is_used_only_where_the_vendor_uses_it(track, monkeypatch, rounds, 
     with config.patch(mode="auto", effort="quick", _only=""):
         torch.compile(torch.mm)(q(48, 48, dtype=f32), q(48, 48, dtype=f32))
     assert seen[0].strategy == strategy
+
+
+@pytest.mark.parametrize("step", ["_replace_node", "topological_sort_schedule"])
+def test_a_failure_to_install_the_second_winner_leaves_stocks_code(track, monkeypatch, step):
+    real, installing = getattr(Scheduler, step), []
+
+    def replace(scheduler, choice, stock=install._replace):
+        installing.append(choice)
+        return stock(scheduler, choice)
+
+    def fail(*args):
+        result = real(*args)
+        if len(installing) == 2:
+            installing.clear()
+            raise KeyError("as planned")
+        return result
+
+    monkeypatch.setattr(install, "_replace", replace)
+    monkeypatch.setattr(Scheduler, step, fail)
+    with pytest.warns(UserWarning, match="as planned"):
+        made, (code,) = run_and_get_code(track.run, lambda a, b: ((a @ b).relu() @ b).relu())
+    assert [decision.ours for decision in made] == [False, False]
+    assert launches(code) == ["mm", "pointwise", "mm", "pointwise"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (special, "over_more_warps"),
+        (stock_kernels, "with_all_tiles"),
+        (stock_kernels, "hint_by_reads"),
+        (select, "chained"),
+        (select, "correct_estimate"),
+        (activation._target, "may_approximate"),
+    ],
+)
+def test_a_failure_in_any_hook_warns_once_and_the_compile_goes_on(owner, name, monkeypatch):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (64, 96):
+            assert launches(testing.generated_code(lambda x: F.gelu(x.softmax(1)), meta(rows, 64))) == [
+                "reduction"
+            ]
+    (message,) = [str(warning.message) for warning in caught if "inductor_ext" in str(warning.message)]
+    assert "ZeroDivisionError" in message
+
+
+@pytest.mark.parametrize("whose", ["ours", "stock's"])
+def test_sums_in_too_few_bits_show_on_ordinary_inputs(track, monkeypatch, tmp_path, whose, recwarn):
+    """Exact inputs do not show an error that is below the result's resolution."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    if whose == "ours":
+        sabotage(monkeypatch, "tensor_core", "result.to(", "(result * 1.003).to(")
+    else:
+        monkeypatch.setattr(
+            extern_kernels,
+            "mm",
+            lambda a, b, out=None: a @ b if out is None else out.copy_(a.float() @ b.float() * 1.003),
+        )
+    args = q(128, 64, dtype=torch.bfloat16), q(64, 128, dtype=torch.bfloat16)
+    with config.patch(mode="auto", effort="quick"), decisions() as made:
+        torch.compile(lambda a, b: (a @ b).relu())(*args)
+    assert made[0].ours == (whose != "ours")
+    assert any("dropped" in str(warning.message) for warning in recwarn) == (whose == "ours")

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import transformers_parts
 import triton
 from convolutions import Conv, channels_last
-from support import bf16, f32, meta
+from support import bf16, f32, kernel_sources, meta
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 from inductor_ext import config, testing
 from inductor_ext.select import case, trial
@@ -95,7 +96,7 @@ def test_the_parts_of_transformers_build(name, rows):
     _, fn, *args = transformers_parts.catalogue(meta, rows)[name]
     with config.patch(mode="force", effort="none"):
         code = testing.generated_code(fn, *args)
-    (build,) = offline.build_all("sm_90", re.findall(r"triton\('triton_tem\w+', '''(.*?)'''", code, re.S))
+    (build,) = offline.build_all("sm_90", kernel_sources(code, "tem"))
     assert "error" not in build
     assert build["shared"] <= MODELS["sm_90"].shared_per_program
     assert (build["spilled"] <= SPILL_LIMIT, build["warnings"]) == (True, [])
@@ -121,12 +122,9 @@ def test_the_kernels_of_a_training_step_build(arch, only):
     args = *(channels_last(meta(*size)) for size in sizes), meta(16384, 768), meta(768, 768)
     with config.patch(mode="force", effort="none", _only=only):
         code = testing.generated_code(training_step, *args, arch=arch)
-    sources = re.findall(r"triton\('triton_tem\w+', '''(.*?)'''", code, re.S)
-    assert [sum(word in source for source in sources) for word in ("column_sums(", "bias_gradient(", "")] == [
-        2,
-        1,
-        5,
-    ]
+    sources = kernel_sources(code, "tem")
+    words = "with_column_sums", "with_bias_gradient", ""
+    assert [sum(word in source for source in sources) for word in words] == [2, 1, 5]
     for build in offline.build_all(arch, sources):
         assert build.get("error") is None
         assert build["shared"] <= MODELS[arch].shared_per_program
@@ -170,6 +168,15 @@ def test_the_winner_is_not_compiled_again_for_the_graph(monkeypatch):
     monkeypatch.setattr(
         case.Case, "conclude", lambda self: (conclude(self), raced.extend(trial.ours(self.choice).sources))
     )
-    code = testing.generated_code(*PROBLEMS["activation"])
-    final = re.search(r"async_compile.triton\('\w+', '''(.*?)'''", code, re.S)[1]
+    defined, write = [], PythonWrapperCodegen.define_kernel
+
+    def define(wrapper, name, body, *args, **kwargs):
+        """Torch 2.16 keeps the source that it builds apart from the one that it prints."""
+        kept = getattr(wrapper, "kernel_sources", {}).get(name)
+        defined.append(kept[1] if kept else kernel_sources(body)[0])
+        write(wrapper, name, body, *args, **kwargs)
+
+    monkeypatch.setattr(PythonWrapperCodegen, "define_kernel", define)
+    testing.generated_code(*PROBLEMS["activation"])
+    (final,) = defined
     assert as_triton_sees_it(final) == as_triton_sees_it(*raced)

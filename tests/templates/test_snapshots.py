@@ -242,9 +242,9 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.const
             if FIRST:
                 for slab in gl.static_range(BLOCK_M // 64):
                     row = top + 64 * slab
-                    tma.async_copy_global_to_shared(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
             else:
-                tma.async_copy_global_to_shared(blocks, [left, k0], full.index(stage), ring.index(stage))
+                tma.async_load(blocks, [left, k0], full.index(stage), ring.index(stage))
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
@@ -325,7 +325,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             staging.index(0).store(pieces[0])
             hopper.fence_async_shared()
             gl.barrier()
-            tma.async_copy_shared_to_global(out0, [row, edge], staging.index(0))
+            tma.async_store(out0, [row, edge], staging.index(0))
     tma.store_wait(0)
 """,
     )

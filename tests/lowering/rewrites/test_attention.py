@@ -1,4 +1,5 @@
 import operator
+import re
 
 import pytest
 import torch
@@ -29,14 +30,18 @@ def updated_from_an_input(q):
 
 
 def rewritten(fn, *args):
-    """The arguments of the one call of attention, once the rewritten graph has given eager's result."""
+    (call,) = all_rewritten(fn, *args)
+    return call
+
+
+def all_rewritten(fn, *args):
+    """The arguments of each call of attention, once the rewritten graph has given eager's result."""
     calls = []
 
     def backend(module, inputs):
         attention.rewrite(module.graph)
         module.recompile()
-        (node,) = module.graph.find_nodes(op="call_function", target=sdpa)
-        calls.append(node.kwargs)
+        calls.extend(node.kwargs for node in module.graph.find_nodes(op="call_function", target=sdpa))
         return module
 
     with forced():
@@ -44,7 +49,7 @@ def rewritten(fn, *args):
         got = torch.compile(fn, backend=backend, fullgraph=True)(*args)
     torch.manual_seed(0)
     assert_same(got, fn(*args), atol=2e-2, rtol=2e-2)
-    return calls[0]
+    return calls
 
 
 MASKS = {
@@ -103,11 +108,126 @@ def test_a_padding_mask_is_not_spread_over_the_queries(least, narrowed):
     assert (call.get("attn_mask").target is operator.getitem) == narrowed
 
 
-def test_the_query_is_laid_out_so_that_the_heads_join_without_a_copy():
-    def fn(q):
-        return sdpa(q * 2, q, q).transpose(1, 2).contiguous().view(2, TOKENS, -1)
+@pytest.mark.parametrize(
+    ("then", "reordered"),
+    [(lambda y, w: F.linear(y.view(2, TOKENS, -1), w), True), (lambda y, w: y * 2, False)],
+)
+def test_the_query_is_laid_out_by_token_only_where_that_spares_a_kernel(then, reordered):
+    def fn(q, w):
+        return then(sdpa(q * 2, q, q).transpose(1, 2).contiguous(), w)
 
-    assert rewritten(fn, heads())["query"].target == "permute"
+    call = rewritten(fn, heads(), torch.eye(256, device=DEVICE, dtype=bf16))
+    assert ("query" in call and call["query"].target == "permute") == reordered
+
+
+@torch.library.custom_op("test_attention::hide", mutates_args=["mask"])
+def hide(mask: torch.Tensor, padding: torch.Tensor) -> None:
+    mask.masked_fill_(padding, -INF)
+
+
+FILLS = {
+    "not at all": lambda mask, padding: mask + padding,
+    "through data": lambda mask, padding: mask.data.masked_fill_(padding, -INF),
+    "through a view of it": lambda mask, padding: mask.detach().T.masked_fill_(padding[:, None], -INF),
+    "as out": lambda mask, padding: torch.add(mask, padding * -30.0, out=mask),
+    "by foreach": lambda mask, padding: torch._foreach_add_([mask], [padding * -30.0]),
+    "by a custom op": hide,
+    "as running statistics": lambda mask, padding: F.batch_norm(
+        padding.expand(2, -1).to(mask.dtype) * -99, mask[0], torch.ones_like(mask[0]), training=True
+    ),
+}
+
+
+@pytest.mark.parametrize("how", FILLS)
+def test_a_mask_that_is_filled_in_place_is_no_constant(how):
+    def fn(q, padding):
+        mask = torch.zeros(TOKENS, TOKENS, dtype=q.dtype, device=q.device)
+        FILLS[how](mask, padding)
+        return sdpa(q, q * 0.25, q, attn_mask=mask)
+
+    call = rewritten(fn, heads(), torch.arange(TOKENS, device=DEVICE) >= 5)
+    assert (call["attn_mask"] is None) == (how == "not at all")
+
+
+def test_positions_that_other_ops_read_still_make_a_constant():
+    def fn(q, table, cache):
+        steps = torch.arange(TOKENS, device=q.device)
+        cache.index_copy_(2, steps, q + F.embedding(steps, table))
+        return sdpa(q, cache, cache, attn_mask=steps[:, None] >= steps)
+
+    assert rewritten(fn, heads(), heads()[0, 0], heads())["is_causal"]
+
+
+@pytest.mark.parametrize(("scale", "dropped"), [(0.3, True), (0.0, False), (-0.2, False), (1e-60, False)])
+def test_a_causal_mask_is_dropped_only_with_a_positive_scale(scale, dropped):
+    call = rewritten(lambda q: sdpa(q, q, q, attn_mask=distance(q) >= 0, scale=scale), heads())
+    assert (call["attn_mask"] is None) == dropped
+
+
+@pytest.mark.parametrize(
+    ("change", "dropped"),
+    [
+        (lambda q, y: y.relu_(), True),
+        (lambda q, y: y[:1].squeeze_(0), False),
+        (lambda q, y: y.transpose_(1, 2), False),
+        (lambda q, y: y + q.unsqueeze_(0), False),
+    ],
+)
+def test_an_example_whose_form_changes_later_is_not_trusted(change, dropped):
+    def fn(x):
+        q = x * 0.5
+        return change(q, sdpa(q, x, x, attn_mask=distance(x) >= 0))
+
+    assert (rewritten(fn, heads())["attn_mask"] is None) == dropped
+
+
+def test_a_constant_mask_is_computed_on_the_cpu_whatever_device_it_names():
+    def fn(q):
+        return sdpa(q, q, q, attn_mask=torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril().to(DEVICE))
+
+    assert rewritten(fn, heads())["is_causal"]
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "start", "copied"),
+    [
+        ((TOKENS, TOKENS), bf16, 0, True),
+        ((TOKENS, TOKENS), torch.bool, 8, True),
+        ((TOKENS, TOKENS), f32, 0, False),
+        ((1, TOKENS), bf16, 0, False),
+        ((TOKENS, TOKENS), bf16, 4, False),
+    ],
+    ids=["2-D", "boolean", "wider than the query", "one column", "unaligned heads"],
+)
+def test_a_mask_is_copied_only_for_a_kernel_that_can_read_all(size, dtype, start, copied):
+    def fn(wide, mask):
+        q = wide[..., start : start + 32]
+        return sdpa(q, q, q, attn_mask=mask[..., 0].T)
+
+    args = heads(), torch.randn(*size, 2, device=DEVICE).sub(1).relu().to(dtype)
+    assert (rewritten(fn, *args)["attn_mask"].target == "clone") == copied
+    if copied:
+        assert_same(compiled(fn, *args), fn(*args), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(("between", "copies"), [(torch.neg, 1), (torch.neg_, 2)])
+def test_layers_share_the_copy_of_a_mask_that_stays_as_it_is(between, copies):
+    def fn(q, bias):
+        mask = (bias * 2).T
+        y = sdpa(q, q, q, attn_mask=mask)
+        between(mask)
+        return sdpa(y, q, q, attn_mask=mask)
+
+    calls = all_rewritten(fn, heads(), torch.randn(TOKENS, TOKENS, device=DEVICE, dtype=bf16))
+    assert len({call["attn_mask"] for call in calls}) == copies
+
+
+def test_very_low_numbers_in_a_mask_keep_their_order():
+    def fn(q, mask):
+        return sdpa(q, q, q, attn_mask=mask.T)
+
+    mask = torch.finfo(bf16).min / torch.randint(2, 4, (TOKENS, TOKENS), device=DEVICE).to(bf16)
+    assert rewritten(fn, heads(), mask)["attn_mask"].target == "clone"
 
 
 def repeated(kv, times):
@@ -127,6 +247,29 @@ def test_heads_that_repeat_in_a_row_are_not_copied(repeat, copies):
     assert ("pointwise" in launches(code)) == copies
 
 
+@pytest.mark.parametrize(("start", "width", "copies"), [(8, 80, False), (4, 80, True), (8, 76, True)])
+def test_unaligned_heads_keep_their_copy(start, width, copies):
+    def fn(q, wide):
+        kv = repeated(wide[..., start : start + 64], 4)
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, kv, kv, None, False)[0]
+
+    code = testing.generated_code(fn, meta(2, 8, 128, 64), meta(2, 2, 128, width))
+    assert ("pointwise" in launches(code)) == copies
+
+
+@torch._inductor.config.patch(reorder_for_locality=False)
+def test_heads_that_a_concatenation_holds_at_an_odd_offset_are_copied():
+    def fn(q, k, edge):
+        k = k.cumsum(-1) / 4
+        whole, kv = torch.cat([edge.cumsum(-1), k, edge.cumsum(-2)], -1), repeated(k, 4)
+        return whole, torch.ops.aten._scaled_dot_product_cudnn_attention(q, kv, kv, None, False)[0]
+
+    # With these sizes Inductor would pad the copy's strides.
+    code = testing.generated_code(fn, meta(2, 8, 33, 32), meta(2, 2, 33, 32), meta(2, 2, 33, 4))
+    (inside,) = re.findall(r"(buf\d+) = reinterpret_tensor.*, 4\)  # alias", code)
+    assert not re.search(rf"cudnn_attention\.default.*\b{inside}\b", code)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [bf16, f16])
 @pytest.mark.parametrize("hidden", ["-inf", "least", "false"])
@@ -139,7 +282,8 @@ def test_a_query_that_sees_no_key_gets_what_eager_gives(hidden, dtype):
     seen = torch.rand(2, 1, TOKENS, TOKENS, device=DEVICE) < 0.7
     seen[..., :3] = False
     args = heads(dtype), heads(dtype), heads(dtype), seen
-    got, (code,) = run_and_get_code(compiled, fn, *args)
+    with forced():
+        got, (code,) = run_and_get_code(torch.compile(fn), *args)
     assert any("attention" in launch for launch in launches(code))
     assert_same(got, fn(*args), atol=2e-2, rtol=2e-2)
 
@@ -163,7 +307,9 @@ def test_a_whole_compile_under_inference_mode_and_autocast(dynamic):
 
     with torch.inference_mode():
         args = heads(f32), torch.randn(1, 4, TOKENS, TOKENS, device=DEVICE)
-        assert_same(compiled(fn, *args, dynamic=dynamic), fn(*args), atol=2e-2, rtol=2e-2)
+        for x, dims in zip(args, ([2], [2, 3]) if dynamic else (), strict=False):
+            torch._dynamo.maybe_mark_dynamic(x, dims)
+        assert_same(compiled(fn, *args, dynamic=None), fn(*args), atol=2e-2, rtol=2e-2)
 
 
 def test_a_rewrite_that_fails_leaves_the_call_as_it_was(monkeypatch):
@@ -172,7 +318,8 @@ def test_a_rewrite_that_fails_leaves_the_call_as_it_was(monkeypatch):
 
     monkeypatch.setattr(attention, "_laid_out", lambda *_: 1 / 0)
     monkeypatch.setattr(_target, "forced", lambda: False)
-    assert_same(compiled(fn, q := heads()), fn(q))
+    with forced(), pytest.warns(UserWarning, match="rewriting the graph failed: ZeroDivisionError"):
+        assert_same(torch.compile(fn)(q := heads()), fn(q))
 
 
 def test_two_copies_of_the_result_stay_apart():

@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from support import launches, matches_eager, meta, quarters
 
@@ -44,3 +45,24 @@ def test_a_norm_along_the_row_does_not_store_it_transposed():
 
     code = testing.generated_code(fn, meta(8, 512, 3999), meta(512, 512, 3))
     assert launches(code)[:3] == ["reduction", "pointwise", "pointwise"]
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda y: (y + 0.5).view(torch.uint8), lambda y: y.float().view(torch.complex64) * 2, torch.relu_],
+    ids=["bytes", "complex", "in place"],
+)
+def test_the_result_can_be_read_as_it_would_lie_in_eager(then, monkeypatch):
+    monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 1)
+    (made,) = matches_eager(
+        lambda x, w: then(F.conv1d(x, w)), lambda: (quarters(2, 32, 22), quarters(32, 32, 3))
+    )
+    assert made.problem.startswith("2x32x1x22")
+
+
+def test_a_result_whose_form_changes_in_place_is_left_alone(monkeypatch):
+    monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 1)
+    (made,) = matches_eager(
+        lambda x, w: F.conv1d(x, w).transpose_(0, 1), lambda: (quarters(1, 32, 22), quarters(32, 32, 3))
+    )
+    assert made.problem.startswith("1x32x22")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import DEVICE, bf16, launches, matches_eager, merged, meta
+from support import DEVICE, bf16, decisions, launches, matches_eager, merged, meta
 from support import quarters as q
 
 from inductor_ext import config, testing
@@ -70,3 +70,18 @@ def test_the_weights_are_not_copied():
             *[meta(768) for _ in range(3)],
         )
     assert launches(code) == ["template"]
+
+
+@pytest.mark.parametrize("are_parameters", [True, False])
+def test_a_cache_that_is_written_between_them_must_not_be_an_operand(are_parameters):
+    """In a later call it could be, unless the operands are the model's own."""
+
+    def fn(cache, rows, x, v, w):
+        x = x.cumsum(0)
+        cache.index_copy_(0, rows, F.linear(x, v))
+        return F.linear(x, w)
+
+    weights = [torch.nn.Parameter(w, False) if are_parameters else w for w in (meta(64, 64), meta(64, 64))]
+    with config.patch(mode="force"), decisions() as made:
+        testing.generated_code(fn, meta(99, 64), meta(8, dtype=torch.int64), meta(8, 64), *weights)
+    assert ("siblings" in made[-1].winner) == are_parameters

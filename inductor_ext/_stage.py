@@ -1,0 +1,40 @@
+"""Where in a compile the current thread is, for hooks that must not act everywhere."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+from torch.fx import Graph
+
+_in_inductor = contextvars.ContextVar("in_inductor", default=False)
+_outermost: contextvars.ContextVar[Graph | None] = contextvars.ContextVar("outermost", default=None)
+
+
+@contextlib.contextmanager
+def inductor_compile() -> Iterator[None]:
+    inside, outermost = _in_inductor.set(True), _outermost.set(None)  # a pass may start another compile
+    try:
+        yield
+    finally:
+        _outermost.reset(outermost)
+        _in_inductor.reset(inside)
+
+
+def in_inductor() -> bool:
+    """The dispatcher and the table of decompositions also serve `make_fx`, export and other back ends."""
+    return _in_inductor.get()
+
+
+@contextlib.contextmanager
+def passes_over(graph: Graph) -> Iterator[None]:
+    """Inductor runs its passes over a graph's subgraphs from inside those over the graph."""
+    token = _outermost.set(_outermost.get() or graph)
+    try:
+        yield
+    finally:
+        _outermost.reset(token)
+
+
+def is_outermost(graph: Graph) -> bool:
+    """False for the body of a higher-order op, such as `torch.cond` or `flex_attention`."""
+    return _outermost.get() is graph

@@ -1,0 +1,100 @@
+"""PyTorch's settings that bear on numerics. `docs/numerics.md` has a row for each."""
+
+import os
+
+import torch
+from torch._inductor import config as inductor_config
+
+#: Code for the generated wrapper: whether stock's call would now be allowed to round float32 to TF32.
+MATMUL_TF32 = "torch.backends.cuda.matmul.fp32_precision == 'tf32'"
+CONVOLUTION_TF32 = (
+    "(torch.backends.cudnn.conv if torch.backends.cudnn.enabled else torch.backends.cuda.matmul)"
+    ".fp32_precision == 'tf32'"
+)
+
+
+def matmul_precision() -> str:
+    return str(torch.backends.cuda.matmul.fp32_precision)
+
+
+def convolution_precision() -> str:
+    """Without cuDNN, PyTorch's convolution is a matmul, and follows that setting."""
+    cudnn = torch.backends.cudnn
+    return str(cudnn.conv.fp32_precision) if cudnn.enabled else matmul_precision()
+
+
+def allows_split_k(dtype: torch.dtype) -> bool:
+    matmul = torch.backends.cuda.matmul
+    allowed = {
+        torch.float16: matmul.allow_fp16_reduced_precision_reduction_split_k,
+        torch.bfloat16: matmul.allow_bf16_reduced_precision_reduction_split_k,
+    }
+    return bool(allowed.get(dtype, True))
+
+
+def allows_triton(convolution: bool) -> bool:
+    """By Inductor's own lists of back ends."""
+    config = inductor_config
+    listed = config.max_autotune_conv_backends if convolution else config.max_autotune_gemm_backends
+    return "TRITON" in (name.strip() for name in listed.upper().split(","))
+
+
+def _is_set(name: str) -> bool:
+    """Earlier releases of torch lack some of these."""
+    return bool(getattr(inductor_config, name, False))
+
+
+def batch_invariant() -> bool:
+    return _is_set("batch_invariant")
+
+
+def eager_bits() -> bool:
+    """Whether results are asked to equal eager's bit for bit."""
+    strict = getattr(inductor_config, "numerics", "default") != "default"
+    return strict or any(map(_is_set, ("emulate_precision_casts", "strict_pointwise", "strict_reduction")))
+
+
+def exact_pointwise() -> bool:
+    """Whether pointwise code must be stock's own, in place of our shorter or approximate forms."""
+    eager = inductor_config.eager_numerics
+    return (
+        eager_bits()
+        or eager.division_rounding
+        or eager.disable_ftz
+        or getattr(eager, "use_pytorch_libdevice", False)
+        or _is_set("strict_signed_zero")
+        or not inductor_config.triton.codegen_upcast_to_fp32
+    )
+
+
+def deterministic() -> bool:
+    return bool(
+        inductor_config.deterministic
+        or torch.are_deterministic_algorithms_enabled()
+        or torch.backends.cudnn.deterministic
+    )
+
+
+def not_in_inductors_keys() -> tuple[object, ...]:
+    """Those that shape our code, but not stock's."""
+    return (
+        torch.backends.cudnn.enabled,
+        convolution_precision(),
+        allows_split_k(torch.float16),
+        allows_split_k(torch.bfloat16),
+        os.environ.get("NVIDIA_TF32_OVERRIDE"),
+        torch._C._get_sm_carveout_experimental(),
+    )
+
+
+def of_the_race() -> tuple[object, ...]:
+    """Those that change the vendor's kernel or the rules, and so may change a race's outcome."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    return (
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_fp16_accumulation,
+        cudnn.benchmark,
+        getattr(cudnn, "depthwise_kernel", None),
+        eager_bits(),
+    )
