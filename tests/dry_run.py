@@ -1,0 +1,134 @@
+"""The scenarios of `test_dry_run.py`, which need a process without Triton's interpreter.
+
+`python dry_run.py SCENARIO... ARTIFACTS` prints what it saw as JSON.
+"""
+
+import json
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from stubbed_driver import compile_for_the_gpu, stubbed
+from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner, DebugAutotuner
+from torch._inductor.triton_bundler import TritonBundler
+
+import inductor_ext
+from inductor_ext import config
+from inductor_ext.templates import assembly
+
+# One that builds descriptors in scratch memory, and one that is launched early.
+PINGPONG, STREAMING = "pingpong 128x128x64 2 unrolled", "streaming 16x16x"
+
+
+def block(x, w, bias):
+    return F.gelu(F.linear(x.sin(), w, bias)).cumsum(0), F.linear(x[:4].cos(), w).relu().softmax(-1)
+
+
+def product(x, w, bias):
+    return F.linear(x, w, bias).relu()
+
+
+def compiled(fn, only, effort="none", **options):
+    args = [torch.zeros(size, dtype=torch.bfloat16) for size in ((256, 256), (256, 256), (256,))]
+    with config.patch(mode="force", effort=effort, _only=only):
+        return compile_for_the_gpu(fn, *args, **options)
+
+
+def launches(driver, call):
+    """Those of our kernels in one call."""
+    driver.launches.clear()
+    call()
+    return [
+        {
+            "launcher": launch.launcher,
+            "programs": math.prod(launch.grid),
+            "scratch": 0 if launch.scratch is None else launch.scratch.numel(),
+        }
+        for launch in driver.launches
+        if launch.ours
+    ]
+
+
+def from_two_threads(driver, call):
+    with ThreadPoolExecutor(1) as other:
+        return [launches(driver, call), launches(driver, call), other.submit(launches, driver, call).result()]
+
+
+def race(driver, artifacts):
+    built, bundled, collect = set(), set(), TritonBundler.collect
+
+    def counted():
+        built.update(entry.kernel_hash for entry in TritonBundler._entries)
+        bundle, metadata = collect()
+        bundled.update(kernel.kernel_hash for kernel in bundle.kernel_artifacts)
+        return bundle, metadata
+
+    with mock.patch.object(TritonBundler, "collect", counted):
+        call = compiled(block, f"{PINGPONG}|{STREAMING}", "quick")
+    artifacts.write_bytes(torch.compiler.save_cache_artifacts()[0])
+    return {
+        "workers": AsyncCompile.use_process_pool(),
+        "report": json.loads(inductor_ext.report().to_json())["decisions"],
+        "built": sorted(built),
+        "bundled": sorted(bundled),
+        "calls": from_two_threads(driver, call),
+    }
+
+
+def load(driver, artifacts):
+    torch.compiler.load_cache_artifacts(artifacts.read_bytes())
+    call = compiled(block, f"{PINGPONG}|{STREAMING}", "quick")
+    return {
+        "hits": counters["inductor"]["fxgraph_cache_hit"],
+        "launches while compiling": len(driver.launches),
+        "report": json.loads(inductor_ext.report().to_json())["decisions"],
+        "calls": from_two_threads(driver, call),
+    }
+
+
+def tritons_launcher(driver, artifacts):
+    with inductor_config.patch(use_static_triton_launcher=False, compile_threads=1):
+        return from_two_threads(driver, compiled(product, PINGPONG))
+
+
+def cpp_wrapper(driver, artifacts):
+    """What a launcher tells the C++ wrapper of its scratch, when that builds it at its first launch."""
+    told = []
+    with (
+        inductor_config.patch({"triton.store_cubin": True, "compile_threads": 1}),
+        mock.patch.object(
+            CachingAutotuner, "save_gpu_kernel", lambda _, __, it: told.append(it.global_scratch)
+        ),
+    ):
+        (launch,) = launches(driver, compiled(product, PINGPONG))
+    return {"told": told[-1], **launch}
+
+
+def profiling(driver, artifacts):
+    """Whether the repairs of the PTX were on, for each build of a template."""
+    repaired, keyed = [], assembly.keyed
+
+    def noted(source):
+        repaired.extend([assembly._active.get()] * source.name.startswith("triton_tem"))
+        return keyed(source)
+
+    with (
+        inductor_config.patch(profile_bandwidth=True, compile_threads=1),
+        mock.patch.object(assembly, "keyed", noted),
+        mock.patch.object(DebugAutotuner, "run", CachingAutotuner.run),
+    ):
+        compiled(product, "tensor_core 64x64x64")
+    return repaired
+
+
+if __name__ == "__main__":
+    *names, path = sys.argv[1:]
+    with stubbed() as stub:
+        print(json.dumps({name: globals()[name](stub, Path(path)) for name in names}))

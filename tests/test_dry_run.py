@@ -1,0 +1,58 @@
+"""The workers, launchers, timer, verification and cache artifacts, with only the driver's calls stubbed."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+from support import python
+from torch._inductor.codegen import cpp_wrapper_gpu
+
+SCRIPT = Path(__file__).with_name("dry_run.py")
+
+pytestmark = pytest.mark.interpreter  # with a GPU, the real thing is tested
+
+
+def dry_run(cache, *arguments):
+    environment = {"TRITON_INTERPRET": "0", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    environment |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    return json.loads(python(SCRIPT, *arguments, **environment).splitlines()[-1])
+
+
+def assert_runs_on_any_thread(calls, launcher):
+    """The first kernel builds descriptors, of 128 bytes each."""
+    for first, *_ in calls:
+        assert first["launcher"] == launcher
+        assert first["scratch"] >= 3 * 128 * first["programs"]
+
+
+def test_a_race_and_its_cache_artifacts(tmp_path):
+    race = dry_run(tmp_path / "cold", "race", tmp_path / "artifacts")["race"]
+    assert race["workers"]
+    assert [decision["winner"].split()[0] for decision in race["report"]] == ["pingpong", "streaming"]
+    assert all(decision["times"]["cuBLAS"] > 0 for decision in race["report"])
+    assert race["bundled"] == race["built"] and len(race["built"]) >= 6
+    assert_runs_on_any_thread(race["calls"], "static")
+
+    loaded = dry_run(tmp_path / "elsewhere", "load", tmp_path / "artifacts")["load"]
+    assert (loaded["hits"], loaded["launches while compiling"]) == (1, 0)
+    assert loaded["report"] == [decision | {"tuning_seconds": 0.0} for decision in race["report"]]
+    assert loaded["calls"] == race["calls"]
+
+
+def test_the_other_launchers(tmp_path):
+    seen = dry_run(tmp_path, "tritons_launcher", "cpp_wrapper", "profiling", tmp_path / "unused")
+    assert_runs_on_any_thread(seen["tritons_launcher"], "triton")
+    assert seen["profiling"] and all(seen["profiling"])
+
+    lazy = getattr(cpp_wrapper_gpu.DeferredTritonCallWrapper, "_generate_lazy_scratch", None)
+    cpp = seen["cpp_wrapper"]
+    times = cpp["programs"] if lazy and "grid" in inspect.getsource(lazy) else 1
+    assert cpp["told"] * times >= cpp["scratch"] > 0
+
+
+def test_binaries_can_be_recorded_for_another_machine(tmp_path):
+    script = SCRIPT.with_name("binaries.py")
+    printed = python(script, "build", tmp_path / "file", "--only", "matmul split", TRITON_INTERPRET="0")
+    assert printed.endswith(": 1 launches\n")
+    assert (tmp_path / "file").stat().st_size > 5000
