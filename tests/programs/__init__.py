@@ -1,0 +1,13 @@
+"""Seeded whole programs round each rewrite and lowering, for `test_programs.py`."""
+
+from . import attention, images, pointwise, products
+from .drawing import Draw
+from .surroundings import surround
+
+FAMILIES = [*attention.FAMILIES, *images.FAMILIES, *pointwise.FAMILIES, *products.FAMILIES]
+
+
+def program(seed):
+    """The families take turns, so any run of seeds has all of them."""
+    draw, family = Draw(seed), FAMILIES[seed % len(FAMILIES)]
+    return surround(draw, family(draw), family.__name__)
