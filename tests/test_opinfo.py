@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import support
 import torch
 from support import DEVICE, bf16, f16, f32, forced
 from torch.utils._pytree import tree_map_only
@@ -12,9 +13,17 @@ from inductor_ext.lowering import upsample
 
 MATMULS = ["mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "nn.functional.linear"]
 CONVOLUTIONS = [f"nn.functional.{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
-POINTWISE = ["digamma", "polygamma.polygamma_n_0", "linspace", "linspace.tensor_overload", "sigmoid", "tanh"]
-POINTWISE += [f"nn.functional.{name}" for name in ("hardshrink", "gelu", "silu", "group_norm")]
-POINTWISE += ["cat", "mean", "nn.functional.interpolate.bilinear"]
+LOWERED = [
+    "digamma",
+    "polygamma.polygamma_n_0",
+    "linspace",
+    "linspace.tensor_overload",
+    "nn.functional.hardshrink",
+]
+CHEAPER = ["sigmoid", "tanh", "nn.functional.gelu", "nn.functional.silu"]  # in 16 bits
+# Most samples of these do not suit our rules, and must come out right all the same.
+WITH_RULES = ["cat", "mean", "nn.functional.group_norm", "nn.functional.interpolate.bilinear"]
+POINTWISE = LOWERED + CHEAPER + WITH_RULES
 OPS = MATMULS + CONVOLUTIONS + POINTWISE
 DTYPES = [f16, bf16, f32] if DEVICE == "cuda" else [f16]
 IN_A_GRAPH, ON_THE_CPU = 16, 5
@@ -66,10 +75,16 @@ def test_samples(name, dtype, monkeypatch):
     for first in range(0, len(calls), IN_A_GRAPH):
         torch._dynamo.reset()
         some = calls[first : first + IN_A_GRAPH]
-        with forced() as decisions:
-            results = torch.compile(
-                lambda calls: [op(*args, **kw) for args, kw in calls], fullgraph=True, dynamic=False
-            )(some)
+
+        def fn(calls):
+            return [op(*args, **kwargs) for args, kwargs in calls]
+
+        with support.decisions() as decisions:
+            if first == 0 and (name in LOWERED or (name in CHEAPER and dtype != f32)):
+                results = support.compiled(fn, some)
+            else:
+                with forced():
+                    results = torch.compile(fn, fullgraph=True, dynamic=False)(some)
         made += decisions
         for got, call in zip(results, some, strict=True):
             (args, kwargs), (wide_args, wide_kwargs) = call, widened(call)

@@ -65,10 +65,11 @@ def test_autocast_with_accumulation_keeps_the_contract(dtype, checkpointed):
 def test_an_overflow_reaches_the_gradient_scaler():
     net, scaler = Net(), torch.amp.GradScaler(DEVICE, init_scale=2.0**40)
     before = copy.deepcopy(list(net.parameters()))
-    with forced():
+    with forced() as made:
         with torch.autocast(DEVICE, f16):
             y = torch.compile(net)(channels_last(torch.randn(2, 8, 8, 8, device=DEVICE)))
         scaler.scale(y.float().square().mean()).backward()
+    assert any(decision.ours and "gradient" in decision.op for decision in made)
     assert not any(parameter.grad.isfinite().all() for parameter in net.parameters())
     scaler.step(torch.optim.SGD(net.parameters()))
     scaler.update()

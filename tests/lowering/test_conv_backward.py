@@ -12,6 +12,7 @@ from support import (
     assert_same,
     assert_within_contract,
     bf16,
+    compiled,
     decisions,
     f32,
     forced,
@@ -146,8 +147,7 @@ def test_a_nan_in_one_channel_leaves_the_other_filters_alone(name):
     x, weight = conv.operands()
     grad = like_the_result(conv, conv(x, weight))
     grad[1, 2, 0, 0] = NAN
-    with forced():
-        got = torch.compile(conv.gradient)(1, grad, x, weight)
+    got = compiled(conv.gradient, 1, grad, x, weight, by="template")
     assert got.isnan().flatten(1).any(1).nonzero().tolist() == [[2]]
 
 

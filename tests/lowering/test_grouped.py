@@ -21,21 +21,23 @@ def test_empty_ragged_and_left_over_rows(only):
         return torch.where(grouped, torch._grouped_mm(x, w.mT, ends).relu(), 7)
 
     x, w, compiled = q(400, 40, dtype=bf16), q(5, 24, 40, dtype=bf16), torch.compile(fn)
+    decided = []
     for ends in [[80, 160, 240, 320, 400], [0, 0, 1, 257, 257], [64, 128, 128, 128, 130], [0] * 5, [400] * 5]:
         with forced(only) as made:
             got = compiled(x, w, torch.tensor(ends, dtype=torch.int32, device=DEVICE))
-        assert all(decision.ours and "relu" in decision.fused for decision in made)
+        decided += made
+        assert [decision.ours and "relu" in decision.fused for decision in decided] == [True]
         assert_same(got, F.pad(one_by_one(x, w, ends).relu(), (0, 0, 0, 400 - ends[-1]), value=7))
 
 
 def test_dynamic_rows_and_weights_that_are_k_by_n():
     compiled, w = torch.compile(torch._grouped_mm, dynamic=True), q(3, 40, 24, dtype=bf16)
     torch._dynamo.mark_static(w)
-    for ends in [5, 5, 33], [70, 71, 200]:
-        x, offsets = q(ends[-1], 40, dtype=bf16), torch.tensor(ends, dtype=torch.int32, device=DEVICE)
-        with forced() as made:
+    with forced() as made:
+        for ends in [5, 5, 33], [70, 71, 200]:
+            x, offsets = q(ends[-1], 40, dtype=bf16), torch.tensor(ends, dtype=torch.int32, device=DEVICE)
             assert_same(compiled(x, w, offsets), one_by_one(x, w.mT, ends))
-        assert all(decision.ours for decision in made)
+    assert {decision.ours for decision in made} == {True}
 
 
 @pytest.mark.interpreter

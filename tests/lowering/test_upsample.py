@@ -83,6 +83,7 @@ def test_nothing_of_the_results_size_is_stored_in_float32():
 )
 def test_its_loads_are_vectors(x):
     code = testing.generated_code(lambda x: F.interpolate(x, (520, 520), mode="bilinear"), x)
+    assert " >> " in code  # our fixed-point coordinates
     (build,) = offline.build_all("sm_90", kernel_sources(code)[-1:])
     assert set(re.findall(r"ld\.global\S*", build["ptx"])) == {"ld.global.v4.b32"}
 
