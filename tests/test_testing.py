@@ -52,3 +52,7 @@ def test_the_interpreters_shortcuts_change_no_bit(monkeypatch):
     monkeypatch.setattr("inductor_ext.testing._shortcuts.shortened", contextlib.nullcontext)
     torch.testing.assert_close(compiled(fn, *args), short, rtol=0, atol=0, equal_nan=True)
     assert short.isfinite().any()
+
+
+def test_slices_and_copies_work_beside_any_build_of_torch():
+    assert launches(testing.generated_code(lambda x: x[:4].T.contiguous() + 1, meta(8, 8))) == ["pointwise"]

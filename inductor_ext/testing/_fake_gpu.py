@@ -1,8 +1,10 @@
 """Makes torch and Triton believe in a GPU, for as long as nothing is run on it."""
 
 import contextlib
+import ctypes
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -77,10 +79,27 @@ def _cudnn_format(x: torch.Tensor, weight: torch.Tensor, backend: Any) -> torch.
 
 
 @contextlib.contextmanager
+def _device_guard() -> Iterator[None]:
+    """Slicing and copying take a guard for the tensor's device, even on fake tensors."""
+    if torch.backends.cuda.is_built():
+        torch._C._ensureCUDADeviceGuardSet()
+        yield
+        return
+    # That call does nothing in a CPU-only build. So CUDA borrows the CPU's guard, which has no effect.
+    c10 = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
+    guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    cpu, cuda = guards
+    guards[1] = cpu
+    try:
+        yield
+    finally:
+        guards[1] = cuda
+
+
+@contextlib.contextmanager
 def fake_gpu(arch: str) -> Iterator[None]:
-    with fake_driver(arch), contextlib.ExitStack() as stack:
+    with fake_driver(arch), _device_guard(), contextlib.ExitStack() as stack:
         properties, init_patterns = _properties(MODELS[arch]), joint_graph.lazy_init
-        torch._C._ensureCUDADeviceGuardSet()  # slicing and copying take a device guard
         for patch in (
             mock.patch.multiple(
                 torch.cuda,
