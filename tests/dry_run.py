@@ -12,10 +12,12 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from compatibility import programs
 from stubbed_driver import compile_for_the_gpu, stubbed
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner, DebugAutotuner
 from torch._inductor.triton_bundler import TritonBundler
 
@@ -91,6 +93,13 @@ def load(driver, artifacts):
         "report": json.loads(inductor_ext.report().to_json())["decisions"],
         "calls": from_two_threads(driver, call),
     }
+
+
+def saved_module(driver, path):
+    """The launches of a module that was generated from `programs.wide`."""
+    with inductor_config.patch(compile_threads=1):
+        module = PyCodeCache.load(path.read_text())
+    return launches(driver, lambda: module.call(programs.operands(programs.WIDE)))
 
 
 def tritons_launcher(driver, artifacts):

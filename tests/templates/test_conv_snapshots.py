@@ -247,3 +247,156 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     tl.store(out_ptr1 + (rows + 400*cols + 12800*batch), tmp8, (rows < 400))
 """,
     )
+
+
+def test_boxes():
+    assert_expected_inline(
+        kernel("boxes 128x64x64 2 unrolled", (64, 64, 28, 28), (64, 64, 3, 3), padding=1),
+        """\
+def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 64
+    GROUPS: tl.constexpr = 2
+    SLABS: tl.constexpr = 2
+    STAGES: tl.constexpr = 8
+    INDEX: tl.constexpr = tl.int32
+
+    a_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES * BLOCK_M // 64, 4, 4, 4, BLOCK_K], gl.NVMMASharedLayout.get_default_for([4, 4, 4, BLOCK_K], tl.bfloat16))
+    b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, 1, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([1, BLOCK_N, BLOCK_K], tl.bfloat16))
+    full = barriers(STAGES, 2)
+    empty = barriers(STAGES, 1)
+    turn = barriers(GROUPS, 1)
+    gl.warp_specialize(
+        [
+            (consume, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
+            (consume, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
+            (produce, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, full, empty, gl.constexpr(True))),
+            (produce, (arg_X, arg_W, in_ptr2, out_ptr1, b_ring, full, empty, gl.constexpr(False))),
+        ],
+        [4, 1, 1],
+        [240, 24, 24],
+    )
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(ring.index(i), count=ARRIVALS)
+    return ring
+
+
+@gluon.jit
+def before(stage, STAGES: gl.constexpr):
+    return gl.where(stage == 0, STAGES - 1, stage - 1)
+
+
+@gluon.jit
+def produce(arg_X, arg_W, in_ptr2, out_ptr1, ring, full, empty, FIRST: gl.constexpr):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 64
+    GROUPS: tl.constexpr = 2
+    SLABS: tl.constexpr = 2
+    STAGES: tl.constexpr = 8
+    INDEX: tl.constexpr = tl.int32
+    BATCHES, M, N, K = 1, 50176, 64, 576
+    # A descriptor takes a microsecond to build, so each operand has a warp of its own.
+    if FIRST:
+        blocks = tma.make_tensor_descriptor(arg_X, [64, 28, 28, 64], [50176, 1792, 64, 1], [4, 4, 4, BLOCK_K], gl.NVMMASharedLayout.get_default_for([4, 4, 4, BLOCK_K], tl.bfloat16))
+    else:
+        blocks = tma.make_tensor_descriptor(arg_W, [9, 64, 64], [64, 576, 1], [1, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([1, BLOCK_N, BLOCK_K], tl.bfloat16))
+    stage = 0
+    phase = 1  # a new barrier counts as having completed this phase: every stage starts empty
+    for tile in range(gl.program_id(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), gl.num_programs(0)):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+        for k0 in range(0, K, BLOCK_K):
+            mbarrier.wait(empty.index(stage), phase)
+            mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
+            if FIRST:
+                for slab in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * slab
+                    tma.async_load(blocks, [tl.cast(row // 64 // (49) * 4, tl.int32), tl.cast(row // 64 // (7) % (7) * 4 + ((k0 // 64 // (3) * 1 + 0) // 1 - 1), tl.int32), tl.cast(row // 64 % (7) * 4 + ((k0 // 64 % (3) * 1 + 0) // 1 - 1), tl.int32), tl.cast(k0 % 64, tl.int32)], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+            else:
+                tma.async_load(blocks, [k0 // 64, left, k0 % 64], full.index(stage), ring.index(stage))
+            phase ^= (stage == STAGES - 1).to(gl.int32)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+
+@gluon.jit
+def consume(arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, ME: gl.constexpr):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 64
+    GROUPS: tl.constexpr = 2
+    SLABS: tl.constexpr = 2
+    STAGES: tl.constexpr = 8
+    INDEX: tl.constexpr = tl.int32
+    BATCHES, M, N, K = 1, 50176, 64, 576
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
+    OUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    steps = (K + BLOCK_K - 1) // BLOCK_K
+    # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
+    FIRST_SLAB: gl.constexpr = 0
+    position = ME * steps
+    turn_phase = 1 if ME == 0 else 0
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+        top += 64 * FIRST_SLAB
+        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
+        down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
+        acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
+        acc1 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
+        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
+        tmp1 = tl.load(in_ptr2 + (cols)).to(tl.float32)
+        tmp4 = tl.full([], -1.0, tl.float32)
+        tmp6 = tl.full([], 1.0, tl.float32)
+
+        stage = position % STAGES
+        phase = position // STAGES & 1
+        position = (position + GROUPS * steps) % (2 * STAGES)
+        mbarrier.wait(turn.index(ME), turn_phase)
+        turn_phase ^= 1
+        for step in range(steps):
+            mbarrier.wait(full.index(stage), phase)
+            b = b_ring.index(stage).reshape([BLOCK_N, BLOCK_K]).permute((1, 0))
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0).reshape([64, BLOCK_K])
+            issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 1).reshape([64, BLOCK_K])
+            issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
+            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            acc0, acc1 = hopper.warpgroup_mma_wait(SLABS, (issued0, issued1,))
+            mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
+            phase ^= (stage == STAGES - 1).to(gl.int32)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
+        acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
+        mbarrier.arrive(empty.index(before(stage, STAGES)))
+
+        rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
+        edge = left
+        for slab in gl.static_range(SLABS):
+            row = top + 64 * slab
+            result = gl.convert_layout(rounded[slab], OUT)
+            cell = gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]
+            at0 = row // 64 // (49) * 4 + cell // (16)
+            at1 = row // 64 // (7) % (7) * 4 + cell // (4) % (4)
+            at2 = row // 64 % (7) * 4 + cell % (4)
+            rows = at0.to(INDEX)
+            row_exists = at0 < 64
+            rows = rows * (28) + at1
+            rows = rows * (28) + at2
+            cols = (edge + gl.arange(0, 64, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
+            tmp0 = result.to(tl.bfloat16).to(tl.float32)
+            tmp2 = tmp0 * tmp1
+            tmp3 = tmp2.to(tl.float32)
+            tmp5 = tl.maximum(tmp3, tmp4, tl.PropagateNan.ALL)
+            tmp7 = tl.minimum(tmp5, tmp6, tl.PropagateNan.ALL)
+            tmp8 = tmp7.to(tl.float32)
+            tl.store(out_ptr1 + (cols + 64*rows), tmp8, row_exists)
+""",
+    )

@@ -1,0 +1,368 @@
+"""The text of a long epilogue, of merged kernels, and of the dispatch by size. See `test_snapshots.py`."""
+
+import re
+
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from support import kernel_text, meta
+
+from inductor_ext import config
+from inductor_ext.testing import _code
+
+
+def digamma(x, w):
+    return F.linear(x, w).digamma()
+
+
+def gated_mlp(x, gate, up):
+    return F.linear(x, gate).relu() * F.linear(x, up)
+
+
+def narrow_mlp(x, up, down):
+    return F.linear(F.linear(x, up).relu(), down)
+
+
+def centred(x, w):
+    y = F.linear(x, w)
+    return y - y.sum(-1, keepdim=True, dtype=torch.float32)
+
+
+def branches(fn, *args):
+    """The wrapper's tests of the size, and what each branch calls."""
+    with config.patch(effort="none"), torch.no_grad():
+        code = _code.generate(fn, args, "sm_90", dynamic=True)
+    steps = re.findall(
+        r"^ {12}((?:if|elif|else).*:$| +(?:triton_(?:tem|poi)|extern_kernels\.\w+))", code, re.M
+    )
+    return re.sub(r"\bs\d+", "rows", "\n".join(steps))
+
+
+def test_the_digamma_epilogue():
+    assert_expected_inline(
+        kernel_text("tensor_core 64x64x64", digamma, meta(1024, 256), meta(512, 256)),
+        """\
+def kernel(arg_A, arg_B, out_ptr1):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 64
+    INDEX: tl.constexpr = tl.int32
+
+    BATCHES, M, N, K = 1, 1024, 512, 256
+    tile = tl.program_id(0).to(INDEX)
+    batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    tmp4 = tl.full([], 0.0, tl.float32)
+    tmp9 = tl.full([], 1.0, tl.float32)
+    tmp12 = tl.full([], -5.279791960816903, tl.float32)
+    tmp13 = tl.full([], -0.6604359975657436, tl.float32)
+    tmp15 = tl.full([], -2.249962260167145, tl.float32)
+    tmp17 = tl.full([], -1.9854411301876982, tl.float32)
+    tmp19 = tl.full([], -2.0356576215195017, tl.float32)
+    tmp21 = tl.full([], -2.1646310867883973, tl.float32)
+    tmp23 = tl.full([], -3.289868173033112, tl.float32)
+    tmp26 = tl.full([], 2147483648.0, tl.float32)
+    tmp29 = tl.full([], 1.5, tl.float32)
+    tmp38 = tl.full([], 0.001363865527486858, tl.float32)
+    tmp39 = tl.full([], -0.0027240075659475207, tl.float32)
+    tmp41 = tl.full([], 0.003667523890033048, tl.float32)
+    tmp43 = tl.full([], -0.007282819228632366, tl.float32)
+    tmp45 = tl.full([], 0.04166658961366231, tl.float32)
+    tmp54 = tl.full([], 0.6931471805599453, tl.float32)
+    tmp59 = tl.full([], float("nan"), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k0 in range(0, K, BLOCK_K):
+        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+        a = tl.load(arg_A + rows * (256) + ks[None, :] * (1))
+        b = tl.load(arg_B + ks[:, None] * (1) + cols * (256))
+        acc = tl.dot(a, b, acc)
+    result = (acc)
+    tmp0 = result.to(tl.bfloat16).to(tl.float32)
+    tmp1 = tmp0.to(tl.bfloat16)
+    tmp2 = tmp1.to(tl.float32)
+    tmp3 = tl_math.abs(tmp2)
+    tmp5 = tmp2 < tmp4
+    tmp6 = libdevice.nearbyint(tmp2)
+    tmp7 = tmp2 - tmp6
+    tmp8 = tl.where(tmp5, tmp7, tmp2)
+    tmp10 = (tmp9 / tmp8)
+    tmp11 = tmp7 * tmp7
+    tmp14 = tl.fma(tmp12, tmp11, tmp13)
+    tmp16 = tl.fma(tmp14, tmp11, tmp15)
+    tmp18 = tl.fma(tmp16, tmp11, tmp17)
+    tmp20 = tl.fma(tmp18, tmp11, tmp19)
+    tmp22 = tl.fma(tmp20, tmp11, tmp21)
+    tmp24 = tl.fma(tmp22, tmp11, tmp23)
+    tmp25 = tmp7 * tmp24
+    tmp27 = tmp3 < tmp26
+    tmp28 = tl.where(tmp27, tmp3, tmp26)
+    tmp30 = tmp28 + tmp29
+    tmp31 = tmp30 * tmp30
+    tmp32 = tmp28 + tmp9
+    tmp33 = tmp31 * tmp32
+    tmp34 = tmp33.to(tl.float32)
+    tmp35 = tl.inline_asm_elementwise('rcp.approx.ftz.f32 $0, $1;', '=f,f', [tmp34], dtype=tl.float32, is_pure=True, pack=1)
+    tmp36 = tmp35 * tmp32
+    tmp37 = tmp35 * tmp31
+    tmp40 = tl.fma(tmp38, tmp36, tmp39)
+    tmp42 = tl.fma(tmp40, tmp36, tmp41)
+    tmp44 = tl.fma(tmp42, tmp36, tmp43)
+    tmp46 = tl.fma(tmp44, tmp36, tmp45)
+    tmp47 = -tmp37
+    tmp48 = tl.fma(tmp36, tmp46, tmp47)
+    tmp49 = tl.where(tmp5, tmp25, tmp4)
+    tmp50 = tmp48 - tmp49
+    tmp51 = tmp3 + tmp29
+    tmp52 = tmp51.to(tl.float32)
+    tmp53 = tl.inline_asm_elementwise('lg2.approx.ftz.f32 $0, $1;', '=f,f', [tmp52], dtype=tl.float32, is_pure=True, pack=1)
+    tmp55 = tl.fma(tmp53, tmp54, tmp50)
+    tmp56 = tmp55 - tmp10
+    tmp57 = tmp7 == tmp4
+    tmp58 = tmp5 & tmp57
+    tmp60 = tl.where(tmp58, tmp59, tmp56)
+    tl.store(out_ptr1 + (cols + 512*rows), tmp60)
+""",
+    )
+
+
+def test_a_gated_mlp():
+    assert_expected_inline(
+        kernel_text("tensor_core 128x64x64", gated_mlp, meta(1024, 256), meta(512, 256), meta(512, 256)),
+        """\
+def kernel(arg_A, arg_B, arg_B1, out_ptr2):
+    BLOCK_M: tl.constexpr = 128
+    BLOCK_N: tl.constexpr = 64
+    BLOCK_K: tl.constexpr = 64
+    INDEX: tl.constexpr = tl.int32
+
+    BATCHES, M, N, K = 1, 1024, 512, 256
+    tile = tl.program_id(0).to(INDEX)
+    batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    other = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k0 in range(0, K, BLOCK_K):
+        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+        a = tl.load(arg_A + rows * (256) + ks[None, :] * (1))
+        b = tl.load(arg_B + ks[:, None] * (1) + cols * (256))
+        b1 = tl.load(arg_B1 + ks[:, None] * (1) + cols * (256))
+        acc = tl.dot(a, b, acc)
+        other = tl.dot(a, b1, other)
+    second = (other)
+    result = (acc)
+    tmp0 = result.to(tl.bfloat16).to(tl.float32)
+    tmp1 = second.to(tl.bfloat16).to(tl.float32)
+    tmp2 = tl.full([], 0, tl.int32)
+    tmp3 = tl.maximum(tmp2, tmp1, tl.PropagateNan.ALL)
+    tmp4 = tmp3 * tmp0
+    tl.store(out_ptr2 + (cols + 512*rows), tmp4)
+""",
+    )
+
+
+def test_two_products_back_to_back():
+    assert_expected_inline(
+        kernel_text(
+            "^(chain 64x128x64|tensor_core 64x64x64)",
+            narrow_mlp,
+            meta(8192, 96),
+            meta(384, 96),
+            meta(96, 384),
+        ),
+        """\
+def kernel(arg_A, arg_B, arg_B2, out_ptr0):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    INDEX: tl.constexpr = tl.int32
+
+    BATCHES, M, N, K = 1, 8192, 96, 384
+    batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+    run0 = 0 + tl.arange(0, 64)
+    x0 = tl.load(arg_A + rows * (96) + run0[None, :] * (1))
+    run1 = 64 + tl.arange(0, 32)
+    x1 = tl.load(arg_A + rows * (96) + run1[None, :] * (1))
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k0 in range(0, K, BLOCK_K):
+        ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
+        hidden = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+        w = tl.load(arg_B + run0[:, None] * (1) + ks[None, :] * (96))
+        hidden = tl.dot(x0, w, hidden)
+        w = tl.load(arg_B + run1[:, None] * (1) + ks[None, :] * (96))
+        hidden = tl.dot(x1, w, hidden)
+        tmp0 = hidden.to(tl.bfloat16).to(tl.float32)
+        tmp1 = tl.full([], 0, tl.int32)
+        tmp2 = tl.maximum(tmp1, tmp0, tl.PropagateNan.ALL)
+        a = tmp2.to(tl.bfloat16)
+        b = tl.load(arg_B2 + ks[:, None] * (1) + cols * (384), (cols < 96), other=0.0)
+        acc = tl.dot(a, b, acc)
+    result = (acc)
+    tmp3 = result.to(tl.bfloat16).to(tl.float32)
+    tl.store(out_ptr0 + (cols + 96*rows), tmp3, (cols < 96))
+""",
+    )
+
+
+def test_a_norm_over_several_tiles():
+    assert_expected_inline(
+        kernel_text("pingpong 64x128x64 2 unrolled", centred, meta(4096, 256), meta(512, 256)),
+        """\
+def kernel(arg_A, arg_B, out_ptr2, ws_ptr):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 128
+    GROUPS: tl.constexpr = 2
+    SLABS: tl.constexpr = 1
+    STAGES: tl.constexpr = 8
+    TEAM: tl.constexpr = 4
+    INDEX: tl.constexpr = tl.int32
+
+    a_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES * BLOCK_M // 64, 64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
+    b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
+    full = barriers(STAGES, 2)
+    empty = barriers(STAGES, 1)
+    turn = barriers(GROUPS, 1)
+    gl.warp_specialize(
+        [
+            (consume, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
+            (consume, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
+            (produce, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, full, empty, gl.constexpr(True))),
+            (produce, (arg_A, arg_B, out_ptr2, ws_ptr, b_ring, full, empty, gl.constexpr(False))),
+        ],
+        [4, 1, 1],
+        [240, 24, 24],
+    )
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(ring.index(i), count=ARRIVALS)
+    return ring
+
+
+@gluon.jit
+def before(stage, STAGES: gl.constexpr):
+    return gl.where(stage == 0, STAGES - 1, stage - 1)
+
+
+@gluon.jit
+def produce(arg_A, arg_B, out_ptr2, ws_ptr, ring, full, empty, FIRST: gl.constexpr):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 128
+    GROUPS: tl.constexpr = 2
+    SLABS: tl.constexpr = 1
+    STAGES: tl.constexpr = 8
+    TEAM: tl.constexpr = 4
+    INDEX: tl.constexpr = tl.int32
+    BATCHES, M, N, K = 1, 4096, 512, 256
+    # A descriptor takes a microsecond to build, so each operand has a warp of its own.
+    if FIRST:
+        blocks = tma.make_tensor_descriptor(arg_A, [4096, 256], [256, 1], [64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
+    else:
+        blocks = tma.make_tensor_descriptor(arg_B, [512, 256], [256, 1], [BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
+    stage = 0
+    phase = 1  # a new barrier counts as having completed this phase: every stage starts empty
+    for tile in range(gl.program_id(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), gl.num_programs(0)):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N, BAND=1)
+        for k0 in range(0, K, BLOCK_K):
+            mbarrier.wait(empty.index(stage), phase)
+            mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
+            if FIRST:
+                for slab in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * slab
+                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+            else:
+                tma.async_load(blocks, [left, k0], full.index(stage), ring.index(stage))
+            phase ^= (stage == STAGES - 1).to(gl.int32)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+
+@gluon.jit
+def consume(arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, ME: gl.constexpr):
+    BLOCK_M: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 128
+    BLOCK_K: tl.constexpr = 64
+    PIECE_N: tl.constexpr = 128
+    GROUPS: tl.constexpr = 2
+    SLABS: tl.constexpr = 1
+    STAGES: tl.constexpr = 8
+    TEAM: tl.constexpr = 4
+    INDEX: tl.constexpr = tl.int32
+    BATCHES, M, N, K = 1, 4096, 512, 256
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
+    OUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+    POST: gl.constexpr = team.layout(TEAM, BLOCK_N)
+    peers = gl.arange(0, POST.shape[1], gl.SliceLayout(0, POST))[None, :]
+    post = team.mailboxes(ws_ptr, gl.arange(0, 64, gl.SliceLayout(1, POST))[:, None], peers, ME, GROUPS, TEAM)
+    message = 0
+    steps = (K + BLOCK_K - 1) // BLOCK_K
+    # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
+    FIRST_SLAB: gl.constexpr = 0
+    position = ME * steps
+    turn_phase = 1 if ME == 0 else 0
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
+        batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N, BAND=1)
+        top += 64 * FIRST_SLAB
+        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
+        down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
+        acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
+        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
+
+        stage = position % STAGES
+        phase = position // STAGES & 1
+        position = (position + GROUPS * steps) % (2 * STAGES)
+        mbarrier.wait(turn.index(ME), turn_phase)
+        turn_phase ^= 1
+        for step in range(steps):
+            mbarrier.wait(full.index(stage), phase)
+            b = b_ring.index(stage).permute((1, 0))
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0)
+            issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
+            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            acc0 = hopper.warpgroup_mma_wait(SLABS, (issued0,))
+            mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
+            phase ^= (stage == STAGES - 1).to(gl.int32)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
+        acc0 = hopper.warpgroup_mma_wait(0, (acc0,))
+        mbarrier.arrive(empty.index(before(stage, STAGES)))
+
+        rounded = (tiles.round_now(acc0, tl.bfloat16),)
+        edge = left
+        for slab in gl.static_range(SLABS):
+            row = top + 64 * slab
+            result = gl.convert_layout(rounded[slab], OUT)
+            rows = (row + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
+            cols = (edge + gl.arange(0, 128, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
+            tmp0 = result.to(tl.bfloat16).to(tl.float32)
+            tmp1 = tmp0.to(tl.float32)
+            tmp2 = tl.sum(tmp1.to(tl.float32), 1, keep_dims=True)
+            tmp3, tmp4 = team.pool(tmp2, tmp2, post, message, TEAM, BLOCK_N)
+            message += 1
+            tmp5 = tmp3 / 512
+            tmp6 = tmp3 * 0 + 512
+            tmp7 = tmp1 - tmp3
+            tl.store(out_ptr2 + (cols + 512*rows), tmp7)
+    team.leave(post, TEAM)
+""",
+    )
+
+
+def test_the_dispatch_by_size():
+    assert_expected_inline(
+        branches(torch.nn.Linear(2048, 2048, False, "meta", torch.bfloat16), meta(256, 2048)),
+        """\
+if rows >= 17:
+    extern_kernels.mm
+else:
+    triton_tem""",
+    )
