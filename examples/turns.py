@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from inductor_ext.select import race
+from inductor_ext.autotune import race
 
 T = TypeVar("T")
 

@@ -11,6 +11,10 @@ log = logging.getLogger(__name__)
 _warned: set[object] = set()
 
 
+class Refusal(Exception):
+    """Raised by a rule, with its reason, before anything is compiled or launched."""
+
+
 def excuse(error: Exception, step: str) -> str:
     """The reason to record. Under `force` there is no falling back, so this raises the error."""
     from . import _target  # this module also serves where torch's internals cannot be imported

@@ -18,9 +18,11 @@ from torch._inductor.pattern_matcher import (
 )
 from torch.fx import GraphModule
 
-from . import _cache, _patches, _stage, lowering, select
+from . import _cache, _patches, _stage, lowering
 from ._failure import excused
-from .lowering import stock_kernels
+from .autotune import record, scheduler_pass
+from .codegen.inductor_kernels import hints, memory_planning, pdl
+from .fusion.patterns import PATTERNS
 from .lowering.fallback import guarded
 
 Stock = Callable[..., Any]
@@ -137,11 +139,11 @@ def _expand_after_tracing(stock: Stock, module: GraphModule, *args: Any, **kwarg
 
 def _select_after_fusion(stock: Stock, scheduler: Any) -> None:
     stock(scheduler)
-    select.settle(scheduler, lowering.MERGERS)
+    scheduler_pass.settle(scheduler, PATTERNS)
 
 
 def _amend_stocks_kernel(stock: Stock, scheduling: Any, src_code: str, *args: Any, **kwargs: Any) -> Any:
-    for amend in (lowering.special.over_more_warps, stock_kernels.with_all_tiles, select.chained):
+    for amend in (hints.over_more_warps, hints.with_all_tiles, pdl.chained):
         with excused("amending one of Inductor's kernels"):
             src_code = amend(src_code)
     return stock(scheduling, src_code, *args, **kwargs)
@@ -150,13 +152,13 @@ def _amend_stocks_kernel(stock: Stock, scheduling: Any, src_code: str, *args: An
 def _correct_the_reduction_hint(stock: Stock, node: Any) -> Any:
     hint = stock(node)
     with excused("correcting a reduction's hint"):
-        hint = stock_kernels.hint_by_reads(node, hint)
+        hint = hints.hint_by_reads(node, hint)
     return hint
 
 
 def _correct_the_peak_estimate(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     with excused("correcting the estimate of peak memory"):
-        select.correct_estimate(wrapper)
+        memory_planning.correct_estimate(wrapper)
     stock(wrapper, *args, **kwargs)
 
 
@@ -165,13 +167,13 @@ def _attach_the_decisions(
 ) -> None:
     stock(compiled, call, graph, *args, **kwargs)
     with excused("storing the report"):
-        select.attach(compiled, graph)
+        record.attach(compiled, graph)
 
 
 def _republish_the_decisions(stock: Stock, compiled: Any, *args: Any, **kwargs: Any) -> Any:
     path = stock(compiled, *args, **kwargs)
     with excused("loading the report"):
-        select.republish(compiled)
+        record.republish(compiled)
     return path
 
 

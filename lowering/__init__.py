@@ -3,44 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from inductor_ext.select import Rewrite
-
-from . import (
-    activation,
-    cat,
-    conv,
-    conv_backward,
-    eight_bit,
-    group_norm,
-    grouped,
-    linspace,
-    mm,
-    pooling,
-    shrink,
-    special,
-    strided_reads,
-    upsample,
-)
-from .rewrites import activation as decomposed_activation
-from .rewrites import (
-    attention,
-    bias,
-    columns,
-    conv1d,
-    gate,
-    gradient_layout,
-    heads,
-    hidden,
-    norm,
-    residual,
-    rotary,
-    scales,
-    shared_heads,
-    shared_weights,
-    siblings,
-    tables,
-    weights,
-)
+from .fx_passes.post_grad import activation as decomposed_activation
+from .fx_passes.post_grad import bmm_to_mm, gqa, gradient_layout
+from .fx_passes.pre_grad import conv1d, sdpa
+from .kernel import conv, conv_backward, grouped_mm, mm, scaled_mm
+from .layout import cat, group_norm, permute, pooling, realize, strided_reads, upsample
+from .pointwise import activation, linspace, shrink, special
 
 #: Each is called with the lowering that it replaces, then the op's arguments.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
@@ -48,19 +16,17 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **cat.LOWERINGS,
     **conv.LOWERINGS,
     **conv_backward.LOWERINGS,
-    **eight_bit.LOWERINGS,
-    **gradient_layout.LOWERINGS,
+    **scaled_mm.LOWERINGS,
+    **permute.LOWERINGS,
     **group_norm.LOWERINGS,
-    **grouped.LOWERINGS,
+    **grouped_mm.LOWERINGS,
     **linspace.LOWERINGS,
     **mm.LOWERINGS,
     **pooling.LOWERINGS,
-    **residual.LOWERINGS,
-    **scales.LOWERINGS,
+    **realize.LOWERINGS,
     **shrink.LOWERINGS,
     **special.LOWERINGS,
     **strided_reads.LOWERINGS,
-    **tables.LOWERINGS,
     **upsample.LOWERINGS,
 }
 
@@ -84,12 +50,9 @@ REWRITES = [*decomposed_activation.REWRITES]
 #: (pattern, test of a match, change to the graph)
 GRAPH_REWRITES: list[tuple[Any, Callable[..., bool], Any]] = [
     *gradient_layout.GRAPH_REWRITES,
-    *shared_heads.GRAPH_REWRITES,
-    *shared_weights.GRAPH_REWRITES,
+    *gqa.GRAPH_REWRITES,
+    *bmm_to_mm.GRAPH_REWRITES,
 ]
 
 #: Changes to Dynamo's graph, before it is traced into ATen ops. Each says whether it made any.
-EARLY_REWRITES = [attention.rewrite, conv1d.rewrite]
-
-#: Each works on what those before it have left.
-MERGERS: tuple[Rewrite, ...] = (weights, heads, rotary, norm, gate, siblings, hidden, columns, bias)
+EARLY_REWRITES = [sdpa.rewrite, conv1d.rewrite]

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch._inductor import ir
 
-from inductor_ext import _failure, select
+from inductor_ext import _failure
+from inductor_ext.fusion import pending
 
 
 def guarded(op: str, lower: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -28,11 +29,11 @@ def guarded(op: str, lower: Callable[..., Any], stock: Callable[..., Any], *args
             raise
         tensors = [arg for arg in args if isinstance(arg, ir.TensorBox)]
         sizes = ", ".join("x".join(map(str, tensor.get_size())) for tensor in tensors)
-        select.leave_to_stock(op, sizes, _failure.excuse(error, "lowering"))
+        pending.leave_to_stock(op, sizes, _failure.excuse(error, "lowering"))
         return stock(*args, **kwargs)
 
 
 def _try_out(result: Any) -> None:
     """Pointwise code would first run later, when it is too late to fall back."""
-    if isinstance(code := select.unboxed(result), ir.Pointwise):
+    if isinstance(code := pending.unboxed(result), ir.Pointwise):
         code.inner_fn_opcount()

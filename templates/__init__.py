@@ -1,1 +1,1 @@
-"""Kernels and the rules for when each applies. Nothing here knows about ATen."""
+"""Kernels and their configs. Nothing here knows about ATen."""

@@ -13,7 +13,7 @@ from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
 
 from inductor_ext import _compat, _patches
 
-from . import assembly
+from . import _ptx
 
 _MOST_PER_SM = 4  # programs of a kernel with scratch, which are all persistent
 _allocate = torch._C._dynamo.guards._empty_strided_cuda
@@ -57,7 +57,7 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
 
     def _precompile_config(self, cfg: triton.Config) -> Any:
         """Keeps kernels that need scratch on Inductor's static launcher, at a third of the host time."""
-        with assembly.repairing():
+        with _ptx.repairing():
             result = super()._precompile_config(cfg)
         static = triton_heuristics.StaticTritonCompileResult
         if isinstance(result, static):
@@ -109,7 +109,7 @@ class _ProfilingAutotuner(_Autotuner, triton_heuristics.DebugAutotuner):
 
 
 def _source(stock: Any, fn: Any, *args: Any) -> Any:
-    return assembly.keyed((GluonASTSource if isinstance(fn, GluonJITFunction) else stock)(fn, *args))
+    return _ptx.keyed((GluonASTSource if isinstance(fn, GluonJITFunction) else stock)(fn, *args))
 
 
 def _full(stock: Any, semantic: Any, shape: Sequence[int], value: Any, dtype: Any, *layout: Any) -> Any:

@@ -16,12 +16,12 @@ from contextlib import AbstractContextManager
 from unittest import mock
 
 import torch
-import transformers_parts
-from support import assert_within_contract
+from helpers import transformers_parts
+from helpers.support import assert_within_contract
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext import _selfcheck, _version, config, report
-from inductor_ext.select import precision
+from inductor_ext.autotune.benchmark import tf32
 
 _SCALARS = {"i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_float}
 # The rows, and the strategy, for the parts that do not run on plain Triton's pointer loop.
@@ -89,7 +89,7 @@ def record(case, driver):
     from stubbed_driver import compile_for_the_gpu
 
     args, before = case.operands(), len(report())
-    with case.selected(), mock.patch.object(precision, "_vendor_rounds", lambda site: True):
+    with case.selected(), mock.patch.object(tf32, "_vendor_rounds", lambda site: True):
         call = compile_for_the_gpu(case.fn, *args)
     assert all(decision.ours for decision in report()[before:]), report()[before:]
     call()  # in which stock's kernels settle on a config

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 for variable in ("INDUCTOR_EXT_MODE", "INDUCTOR_EXT_EFFORT"):
     os.environ.pop(variable, None)
 
-pytest.register_assert_rewrite("support", "convolutions", "track")
+pytest.register_assert_rewrite("helpers")
 
 
 def pytest_addoption(parser):
@@ -56,7 +56,7 @@ def fresh_compiler():
 
 @pytest.fixture
 def track(monkeypatch, tmp_path):
-    from track import scripted
+    from helpers.track import scripted
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     with scripted(monkeypatch) as track:

@@ -23,7 +23,7 @@ from torch._inductor.triton_bundler import TritonBundler
 
 import inductor_ext
 from inductor_ext import config
-from inductor_ext.templates import assembly
+from inductor_ext.templates import _ptx
 
 # One that builds descriptors in scratch memory, and one that is launched early.
 PINGPONG, STREAMING = "pingpong 128x128x64 2 unrolled", "streaming 16x16x"
@@ -122,15 +122,15 @@ def cpp_wrapper(driver, artifacts):
 
 def profiling(driver, artifacts):
     """Whether the repairs of the PTX were on, for each build of a template."""
-    repaired, keyed = [], assembly.keyed
+    repaired, keyed = [], _ptx.keyed
 
     def noted(source):
-        repaired.extend([assembly._active.get()] * source.name.startswith("triton_tem"))
+        repaired.extend([_ptx._active.get()] * source.name.startswith("triton_tem"))
         return keyed(source)
 
     with (
         inductor_config.patch(profile_bandwidth=True, compile_threads=1),
-        mock.patch.object(assembly, "keyed", noted),
+        mock.patch.object(_ptx, "keyed", noted),
         mock.patch.object(DebugAutotuner, "run", CachingAutotuner.run),
     ):
         compiled(product, "tensor_core 64x64x64")

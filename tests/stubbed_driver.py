@@ -23,9 +23,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime import _allocation
 
 from inductor_ext import _compat
-from inductor_ext.select import buffers, trial, verify
+from inductor_ext.autotune.benchmark import generate, inputs, verify
+from inductor_ext.problem.device import MODELS
 from inductor_ext.templates import launch
-from inductor_ext.templates.device import MODELS
 from inductor_ext.testing import _code, _fake_gpu
 
 GPU = MODELS["sm_90"]
@@ -139,7 +139,7 @@ class _Event:
 
 
 def _on_the_cpu(length, dtype, device, rises_to=None):
-    return buffers.Block(length, dtype, "cpu", rises_to)
+    return inputs.Block(length, dtype, "cpu", rises_to)
 
 
 def _compile_in_a_worker(*args, **kwargs):
@@ -194,7 +194,7 @@ def stubbed():
             mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cuda", empty),
             mock.patch.object(launch, "_allocate", empty),
             mock.patch.object(triton, "set_allocator", _set_cpu_allocator),
-            mock.patch.object(trial, "Block", _on_the_cpu),
+            mock.patch.object(generate, "Block", _on_the_cpu),
             *(
                 mock.patch.object(verify.Check, name, _passing(getattr(verify.Check, name)))
                 for name in ("_agrees_on_exact_sums", "_is_accurate")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from support import decisions, forced
-from support import quarters as q
+from helpers.support import decisions, forced
+from helpers.support import quarters as q
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import clear_caches

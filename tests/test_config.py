@@ -1,5 +1,5 @@
 import pytest
-from support import python
+from helpers.support import python
 
 from inductor_ext import config
 

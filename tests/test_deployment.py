@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, assert_same, decisions, forced
-from support import quarters as q
+from helpers.support import DEVICE, assert_same, decisions, forced
+from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V

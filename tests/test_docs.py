@@ -7,10 +7,11 @@ from pathlib import Path
 import jinja2
 import pytest
 import torch
-from support import INF, f32, matches_eager, quarters
+from helpers.support import INF, f32, matches_eager, quarters
 
 from inductor_ext import _patches, _register
-from inductor_ext.templates import matmul, rendering
+from inductor_ext.codegen import jinja
+from inductor_ext.templates import matmul
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,7 +29,7 @@ def module(path):
 
 def test_the_worked_strategy(monkeypatch):
     template = jinja2.DictLoader({"matmul/outer.py.jinja": FILES["templates/matmul/outer.py.jinja"]})
-    monkeypatch.setattr(rendering.JINJA, "loader", jinja2.ChoiceLoader([template, rendering.JINJA.loader]))
+    monkeypatch.setattr(jinja.JINJA, "loader", jinja2.ChoiceLoader([template, jinja.JINJA.loader]))
     monkeypatch.setattr(matmul, "STRATEGIES", (*matmul.STRATEGIES, module("templates/matmul/outer.py")))
     (made,) = matches_eager(
         lambda bias, a, b: torch.addmm(bias, a, b).relu(),

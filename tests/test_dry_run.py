@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import python
+from helpers.support import python
 from torch._inductor.codegen import cpp_wrapper_gpu
 
 SCRIPT = Path(__file__).with_name("dry_run.py")

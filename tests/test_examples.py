@@ -14,7 +14,7 @@ import suite
 import torch
 import torch.nn.functional as F
 import train_digits
-from support import INF, NAN, python
+from helpers.support import INF, NAN, python
 
 EXAMPLES = Path(speedup.__file__).parent
 

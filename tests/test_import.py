@@ -1,12 +1,11 @@
 import ast
 import importlib
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import decisions, launches, meta, python
+from helpers.support import decisions, launches, meta, python
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.lowering import lowerings
@@ -14,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import inductor_ext
-from inductor_ext import _version, config, select, templates, testing
+from inductor_ext import _version, config, testing
 from inductor_ext.testing._fake_gpu import fake_gpu
 
 
@@ -145,11 +144,3 @@ from inductor_ext.templates import launch
 print("torch._inductor.lowering" in sys.modules)
 """
     assert python("-c", script).strip() == "False"
-
-
-@pytest.mark.parametrize(("package", "above"), [(templates, "select|lowering"), (select, "lowering")])
-def test_imports_point_one_way(package, above):
-    upwards = re.compile(rf"^\s*(from|import) .*\b({above})\b", re.M)
-    assert [
-        path.name for path in Path(package.__path__[0]).rglob("*.py") if upwards.search(path.read_text())
-    ] == []

@@ -2,11 +2,11 @@ import re
 import tempfile
 
 import pytest
-from support import DEVICE, forced, python
-from track import sabotage
+from helpers.support import DEVICE, forced, python
+from helpers.track import sabotage
 
-from inductor_ext import _selfcheck, select
-from inductor_ext.select import planner
+from inductor_ext import _selfcheck
+from inductor_ext.fusion import pending, planner
 from inductor_ext.templates import conv, matmul
 
 
@@ -33,7 +33,7 @@ def test_a_wrong_kernel_fails_it(monkeypatch, tmp_path, recwarn):
         assert _selfcheck.CHECKS[0].run(DEVICE) == (False, "FAILED: the result is wrong")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(select, "enter"), (planner, "plan")])
+@pytest.mark.parametrize(("owner", "name"), [(pending, "enter"), (planner, "plan")])
 def test_a_failure_shows_the_real_error(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     with forced():

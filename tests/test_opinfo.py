@@ -3,13 +3,13 @@
 import functools
 
 import pytest
-import support
 import torch
-from support import DEVICE, bf16, f16, f32, forced
+from helpers import support
+from helpers.support import DEVICE, bf16, f16, f32, forced
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext import config
-from inductor_ext.lowering import upsample
+from inductor_ext.lowering.layout import upsample
 
 MATMULS = ["mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "nn.functional.linear"]
 CONVOLUTIONS = [f"nn.functional.{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]

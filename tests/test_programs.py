@@ -6,13 +6,13 @@ import os
 import programs
 import pytest
 import torch
-from support import DEVICE, forced, significant_strides
+from helpers.support import DEVICE, forced, significant_strides
 from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext import config
-from inductor_ext.lowering import cat, group_norm, pooling, upsample
-from inductor_ext.lowering.rewrites import conv1d, scales
+from inductor_ext.lowering.fx_passes.pre_grad import conv1d
+from inductor_ext.lowering.layout import cat, group_norm, pooling, realize, upsample
 
 # A wrong index or a lost update is an error of about 1, and a chain of 16-bit ops in eager one of a few ulps.
 ULPS, LEAST_TOLERANCE = 8, 1e-4
@@ -25,7 +25,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def rules_for_any_size(monkeypatch):
-    for rule in (cat, pooling, scales, upsample):
+    for rule in (cat, pooling, realize, upsample):
         monkeypatch.setattr(rule, "_LARGE", 1)
     monkeypatch.setattr(upsample, "_TWO_KERNELS", 1000)
     monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 1)

@@ -5,14 +5,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from convolutions import Conv
-from support import DEVICE, bf16, f16, f32, forced
-from support import quarters as q
+from helpers.convolutions import Conv
+from helpers.support import DEVICE, bf16, f16, f32, forced
+from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
 
 from inductor_ext import config
-from inductor_ext.select import case, race
-from inductor_ext.select.rank import rank
+from inductor_ext.autotune import race, task
+from inductor_ext.autotune.choices import rank
 
 IN_A_GRAPH = 8
 SCALE = 8 if DEVICE == "cuda" else 1
@@ -101,7 +101,7 @@ def test_random_problems(seed):
         return finished([op(*args) for op, args in zip(ops, operands, strict=True)], others)
 
     with (
-        mock.patch.object(case, "rank", any_config),
+        mock.patch.object(task, "rank", any_config),
         mock.patch.object(race, "foregone", race.by_estimate),  # or a wrong kernel would just be dropped
         inductor_config.patch(layout_optimization=False, pattern_matcher=False),
         forced() as made,

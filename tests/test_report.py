@@ -6,7 +6,7 @@ import sys
 
 import torch
 from expecttest import assert_expected_inline
-from support import decisions, f32, meta
+from helpers.support import decisions, f32, meta
 
 from inductor_ext import config, testing
 from inductor_ext.report import Decision, Report

@@ -2,20 +2,20 @@
 
 import contextlib
 
-import offline
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from convolutions import channels_last
-from support import assert_same, bf16, decisions, f16, f32, forced, kernel_sources, launches, meta
-from support import quarters as q
+from helpers import offline
+from helpers.convolutions import channels_last
+from helpers.support import assert_same, bf16, decisions, f16, f32, forced, kernel_sources, launches, meta
+from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
 from torch._inductor.select_algorithm import extern_kernels
 
 from inductor_ext import _cache, _switches, _target, config, testing
-from inductor_ext.lowering import templated
-from inductor_ext.select import precision
+from inductor_ext.autotune.benchmark import tf32
+from inductor_ext.lowering.kernel import common
 
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 
@@ -91,8 +91,8 @@ def test_convolutions_precision(switch, rounds):
 @pytest.fixture
 def vendors_calls(monkeypatch):
     """Their names. Ours counts as TF32 on a CPU too, and whether or not the vendor's kernel rounds."""
-    monkeypatch.setattr(templated, "takes_tf32", lambda output, device, setting: setting == "tf32")
-    monkeypatch.setattr(precision, "_vendor_rounds", lambda site: True)
+    monkeypatch.setattr(common, "takes_tf32", lambda output, device, setting: setting == "tf32")
+    monkeypatch.setattr(tf32, "_vendor_rounds", lambda site: True)
     called = []
 
     def counted(name, function):

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 import torch
-from support import compiled, launches, meta, python
+from helpers.support import compiled, launches, meta, python
 
 from inductor_ext import config, testing
 

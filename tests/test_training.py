@@ -8,9 +8,9 @@ import blocks
 import pytest
 import torch
 import torch.nn.functional as F
-from convolutions import channels_last
-from support import DEVICE, bf16, f16, f64, forced, launches
-from support import quarters as q
+from helpers.convolutions import channels_last
+from helpers.support import DEVICE, bf16, f16, f64, forced, launches
+from helpers.support import quarters as q
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint

@@ -18,7 +18,7 @@ from torch._subclasses import fake_tensor
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 
-from inductor_ext.templates.device import MODELS, Device
+from inductor_ext.problem.device import MODELS, Device
 
 
 class _Driver:

@@ -1,6 +1,6 @@
 """Convolution and its gradients: the problems, their readers, and their strategies."""
 
-from ..strategy import Strategy
+from ..base import Strategy
 from . import as_matmul, boxes, direct, gather, phases, resident, sliding, sliding_sums, windows
 from .geometry import Geometry
 from .problem import Problem

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 
-from ..epilogue import Epilogue
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
 from ..matmul import persistent, pingpong
-from ..strategy import Config, Refusal
 from .problem import Problem
 
 NAME = "matmul"

@@ -12,15 +12,16 @@ from collections.abc import Mapping
 import sympy
 from torch._inductor.virtualized import V
 
+from inductor_ext._failure import Refusal
 from inductor_ext._sizes import hint
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.tensor import Tensor, ceil_div, has_32_bit_coordinates, is_multiple
 
-from ..epilogue import Epilogue
+from ..base import Config
+from ..heuristics.tile import Tile
 from ..matmul import pingpong
-from ..matmul.cost import Tile
 from ..matmul.product import Product
-from ..matrix import Matrix
-from ..strategy import Config, Refusal
-from ..tensor import Tensor, ceil_div, has_32_bit_coordinates, is_multiple
 from .geometry import Axis
 from .problem import Problem
 

@@ -1,14 +1,15 @@
 """Depthwise, one tap at a time. Takes any rank, layout, dilation and channel multiplier."""
 
+from inductor_ext._failure import Refusal
 from inductor_ext._sizes import hint
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.tensor import ceil_div
 
-from ..column_sums import with_more_tiles
-from ..epilogue import Epilogue
-from ..matmul import cost
-from ..matmul.cost import Tile
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.column_reduction import with_more_tiles
+from ..heuristics.tile import Tile
 from ..matmul.product import Product
-from ..strategy import Config, Refusal
-from ..tensor import ceil_div
 from .problem import Problem
 
 NAME = "direct"

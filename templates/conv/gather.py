@@ -4,11 +4,13 @@ import dataclasses
 
 import sympy
 
-from ..epilogue import Epilogue
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics.tile import Tile
 from ..matmul import tensor_core, tiled
-from ..matmul.cost import Tile
 from ..matmul.product import Product
-from ..strategy import Config, Refusal
 from .im2col import Im2col
 from .problem import Problem
 

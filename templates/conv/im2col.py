@@ -5,8 +5,9 @@ import functools
 
 import sympy
 
+from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, is_multiple
+
 from ..matmul.product import Product
-from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
 from .geometry import Axis
 from .problem import Problem
 

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 
-from ..epilogue import Epilogue
-from ..strategy import Config
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
 from . import direct, gather
 from .transposed import Phased
 

@@ -7,16 +7,16 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 
+from inductor_ext._failure import Refusal
 from inductor_ext._sizes import hint
+from inductor_ext.problem.device import Device
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor
 
 from .. import matmul
-from ..device import Device
-from ..epilogue import Epilogue
-from ..matmul import cost
+from ..heuristics import cost
 from ..matmul.product import Product
-from ..matrix import Matrix
-from ..strategy import Refusal
-from ..tensor import TMA_ALIGNMENT, Tensor
 from .geometry import Axis, Geometry
 
 _CUDNN_START = 1500  # cycles, on top of cuBLAS's

@@ -10,15 +10,18 @@ import math
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch.utils._sympy.functions import Min
 
+from inductor_ext._failure import Refusal
 from inductor_ext._sizes import hint
+from inductor_ext.problem.device import register_limit
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.partial_sums import fewest_slots
+from inductor_ext.problem.tensor import ceil_div
 
-from ..column_sums import ACROSS_WARPS, fewest_slots, rows_kept
-from ..device import register_limit
-from ..epilogue import Epilogue
-from ..matmul import cost, pingpong
-from ..matmul.cost import Tile
-from ..strategy import Config, Refusal
-from ..tensor import ceil_div
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.column_reduction import ACROSS_WARPS, rows_kept
+from ..heuristics.tile import Tile
+from ..matmul import pingpong
 from .im2col import Im2col
 from .problem import Problem
 

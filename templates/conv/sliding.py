@@ -9,15 +9,16 @@ import itertools
 import math
 from collections.abc import Callable
 
+from inductor_ext._failure import Refusal
 from inductor_ext._sizes import hint
+from inductor_ext.problem.device import REGISTERS
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.partial_sums import fewest_slots
+from inductor_ext.problem.tensor import ceil_div
 
-from ..column_sums import fewest_slots
-from ..device import REGISTERS
-from ..epilogue import Epilogue
-from ..matmul import cost
+from ..base import Config
+from ..heuristics import cost
 from ..matmul.product import Product
-from ..strategy import Config, Refusal
-from ..tensor import ceil_div
 from .geometry import Axis
 from .problem import Problem
 

@@ -8,11 +8,12 @@ import math
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 
-from ..device import REGISTERS
-from ..epilogue import Epilogue
-from ..matmul import cost
-from ..matmul.cost import Tile
-from ..strategy import Config
+from inductor_ext.problem.device import REGISTERS
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from . import sliding
 from .weight_gradient import WeightGradient
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import sympy
 
-from ..epilogue import Epilogue
-from ..matmul import cost
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, ceil_div, equal, is_multiple
+
+from ..heuristics import cost
 from ..matmul.product import Product
-from ..strategy import Refusal
-from ..tensor import TMA_ALIGNMENT, Tensor, ceil_div, equal, is_multiple
 from .geometry import Geometry
 from .problem import Problem
 

@@ -7,13 +7,14 @@ import dataclasses
 
 import sympy
 
-from ..epilogue import Epilogue
-from ..matmul import cost
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, is_multiple
+
+from ..heuristics import cost
 from ..matmul.product import Product
-from ..matrix import Matrix
-from ..parts.maths import HALVES
-from ..strategy import Refusal
-from ..tensor import TMA_ALIGNMENT, Tensor, is_multiple
 from .problem import Problem
 
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 
-from ..epilogue import Epilogue
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics.tile import Tile
 from ..matmul import tensor_core, tiled
-from ..matmul.cost import Tile
-from ..strategy import Config, Refusal
 from .weight_gradient import WeightGradient
 
 NAME = "windows"

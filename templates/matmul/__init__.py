@@ -1,6 +1,6 @@
 """Matmul: the problem, and one strategy per template."""
 
-from ..strategy import Strategy
+from ..base import Strategy
 from . import persistent, pingpong, simple, split, streaming, tensor_core, tiled
 from .problem import Problem
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import sympy
 
-from ..device import REGISTERS
-from ..epilogue import Epilogue
-from ..prologue import Prologue
-from ..strategy import Config
-from ..tensor import Tensor
-from . import cost
-from .cost import Tile
+from inductor_ext.problem.device import REGISTERS
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.prologue import Prologue
+from inductor_ext.problem.tensor import Tensor
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from .problem import Problem
 
 NAME = "chain"

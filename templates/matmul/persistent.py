@@ -2,10 +2,11 @@
 
 from torch.utils._sympy.functions import Min
 
-from ..epilogue import Epilogue
-from ..strategy import Config
-from . import cost
-from .cost import Tile
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from .problem import Problem
 
 NAME = "persistent"

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from torch.utils._sympy.functions import Min
 
-from ..epilogue import Epilogue
-from ..matrix import Matrix, along_k
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Matrix, along_k
+from inductor_ext.problem.tensor import has_32_bit_coordinates, is_multiple
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from ..parts import team
-from ..strategy import Config, Refusal
-from ..tensor import has_32_bit_coordinates, is_multiple
-from . import cost, tensor_core
-from .cost import Tile
+from . import tensor_core
 from .problem import Problem
 from .product import Product
 

@@ -6,13 +6,13 @@ import sympy
 import torch
 
 from inductor_ext import _switches
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Matrix, along_k
+from inductor_ext.problem.tensor import Tensor
 
-from ..epilogue import Epilogue
-from ..matrix import Matrix, along_k
-from ..parts.maths import HALVES
-from ..strategy import Refusal
-from ..tensor import Tensor
-from . import cost
+from ..heuristics import cost
 from .product import Product
 
 _FILLS_AN_SM = 128 * 256  # elements of the result

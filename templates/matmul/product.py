@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import sympy
 import torch
 
+from inductor_ext._failure import Refusal
 from inductor_ext._sizes import hint
+from inductor_ext.problem.device import Device
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.partial_sums import ColumnSum
+from inductor_ext.problem.tensor import Tensor
 
-from ..column_sums import ColumnSum
-from ..device import Device
-from ..epilogue import Epilogue
-from ..matrix import Matrix
-from ..strategy import Refusal
-from ..tensor import Tensor
-from . import cost
+from ..heuristics import cost
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ..prologue import Prologue
+    from inductor_ext.problem.prologue import Prologue
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,12 @@
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 
-from ..epilogue import Epilogue
-from ..strategy import Config, Refusal
-from . import cost
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from .problem import Problem
 
 NAME = "simple"
@@ -45,9 +48,9 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     ]
 
 
-def _fit(m: int, n: int, k: int, depth: int) -> cost.Tile:
+def _fit(m: int, n: int, k: int, depth: int) -> Tile:
     """The squarest tile that is at most `depth` deep and fits the registers."""
     m, n, k = next_power_of_2(m), next_power_of_2(n), min(next_power_of_2(k), depth)
     while m * n * max(k, 2) > _PRODUCTS:
         m, n = (m // 2, n) if m >= n else (m, n // 2)
-    return cost.Tile(m, n, k)
+    return Tile(m, n, k)

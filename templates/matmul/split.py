@@ -2,10 +2,12 @@
 
 import dataclasses
 
-from ..epilogue import Epilogue
-from ..strategy import Config, Refusal
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics.tile import Tile
 from . import tensor_core
-from .cost import Tile
 from .problem import Problem
 
 NAME = "split"

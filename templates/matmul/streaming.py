@@ -10,14 +10,16 @@ from torch._inductor import ir
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 
-from .. import aliasing
-from ..device import register_limit
-from ..epilogue import Epilogue
-from ..matrix import along_k
-from ..strategy import Config, Refusal
-from ..tensor import is_multiple
-from . import cost
-from .cost import Tile
+from inductor_ext._failure import Refusal
+from inductor_ext.problem import aliasing
+from inductor_ext.problem.device import register_limit
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import along_k
+from inductor_ext.problem.tensor import is_multiple
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from .problem import Problem
 
 NAME = "streaming"

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from ..column_sums import with_more_tiles
-from ..device import REGISTERS
-from ..epilogue import Epilogue
-from ..strategy import Config, Refusal
-from . import cost
-from .cost import Tile
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.device import REGISTERS
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.column_reduction import with_more_tiles
+from ..heuristics.tile import Tile
 from .product import Product
 
 NAME = "tensor_core"

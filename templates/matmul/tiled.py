@@ -2,10 +2,12 @@
 
 from torch._inductor.virtualized import V
 
-from ..epilogue import Epilogue
-from ..strategy import Config, Refusal
-from . import cost
-from .cost import Tile
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.epilogue import Epilogue
+
+from ..base import Config
+from ..heuristics import cost
+from ..heuristics.tile import Tile
 from .product import Product
 
 NAME = "tiled"

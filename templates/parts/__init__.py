@@ -1,1 +1,1 @@
-"""What kernels share: tile order, main loops, operand readers and device maths."""
+"""Device functions that generated kernels import. Users save generated code, so every name here is frozen."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from compatibility import programs
-from support import DEVICE, python
+from helpers.support import DEVICE, python
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.select_algorithm import extern_kernels
 

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import DEVICE, INF, f16, f32
+from helpers.support import DEVICE, INF, f16, f32
 
 from .drawing import Program, dense
 

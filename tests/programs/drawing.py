@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 
 import torch
-from support import DEVICE, bf16, f16, f32
+from helpers.support import DEVICE, bf16, f16, f32
 
 
 @dataclasses.dataclass

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import DEVICE, f32, f64
+from helpers.support import DEVICE, f32, f64
 
 from .drawing import Program, dense
 

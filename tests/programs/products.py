@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 import transformers_parts as parts
-from support import DEVICE, bf16, f32
+from helpers.support import DEVICE, bf16, f32
 
 from .drawing import Program, dense
 

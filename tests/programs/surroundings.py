@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import torch
-from support import DEVICE, bf16
+from helpers.support import DEVICE, bf16
 from torch.utils.checkpoint import checkpoint
 
 

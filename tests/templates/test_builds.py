@@ -3,20 +3,20 @@
 import re
 from pathlib import Path
 
-import offline
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts
 import triton
-from convolutions import Conv, channels_last
-from support import bf16, f32, kernel_sources, meta
+from helpers import offline, transformers_parts
+from helpers.convolutions import Conv, channels_last
+from helpers.support import bf16, f32, kernel_sources, meta
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 from inductor_ext import config, testing
-from inductor_ext.select import case, trial
-from inductor_ext.templates.device import MODELS
+from inductor_ext.autotune import task
+from inductor_ext.autotune.benchmark import generate
+from inductor_ext.problem.device import MODELS
 
 
 def activation(x, w, bias):
@@ -164,9 +164,9 @@ def test_the_winner_is_not_compiled_again_for_the_graph(monkeypatch):
         first = next(i for i, line in enumerate(lines) if line.startswith("def "))
         return first, lines[first:-1]
 
-    raced, conclude = [], case.Case.conclude
+    raced, conclude = [], task.Case.conclude
     monkeypatch.setattr(
-        case.Case, "conclude", lambda self: (conclude(self), raced.extend(trial.ours(self.choice).sources))
+        task.Case, "conclude", lambda self: (conclude(self), raced.extend(generate.ours(self.choice).sources))
     )
     defined, write = [], PythonWrapperCodegen.define_kernel
 

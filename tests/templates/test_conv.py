@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from convolutions import Conv
-from support import (
+from helpers.convolutions import Conv
+from helpers.support import (
     DEVICE,
     INF,
     NAN,
@@ -14,7 +14,7 @@ from support import (
     forced,
     verify_every_config,
 )
-from support import quarters as q
+from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
 
 gpu = pytest.mark.gpu

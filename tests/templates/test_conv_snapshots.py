@@ -2,9 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from convolutions import Conv
 from expecttest import assert_expected_inline
-from support import bf16, kernel_text, meta
+from helpers.convolutions import Conv
+from helpers.support import bf16, kernel_text, meta
 
 
 def kernel(only, *shapes, **options):

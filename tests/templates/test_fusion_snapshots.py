@@ -5,7 +5,7 @@ import re
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from support import kernel_text, meta
+from helpers.support import kernel_text, meta
 
 from inductor_ext import config
 from inductor_ext.testing import _code

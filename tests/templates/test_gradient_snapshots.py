@@ -1,9 +1,9 @@
 """The text of the kernels for a convolution's gradients. See `test_snapshots.py`."""
 
 import torch
-from convolutions import channels_last
 from expecttest import assert_expected_inline
-from support import kernel_text, meta
+from helpers.convolutions import channels_last
+from helpers.support import kernel_text, meta
 
 
 def kernel(only, which, channels):

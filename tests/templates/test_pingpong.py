@@ -3,12 +3,12 @@
 import itertools
 import re
 
-import offline
 import pytest
 import torch.nn.functional as F
-from convolutions import channels_last
-from rehearsal import Rehearsal
-from support import meta
+from helpers import offline
+from helpers.convolutions import channels_last
+from helpers.rehearsal import Rehearsal
+from helpers.support import meta
 
 from inductor_ext import config
 

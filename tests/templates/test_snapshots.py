@@ -2,7 +2,7 @@
 
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from support import bf16, f32, kernel_text, meta
+from helpers.support import bf16, f32, kernel_text, meta
 
 
 def kernel(only, m=1000, dtype=bf16):

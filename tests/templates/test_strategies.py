@@ -5,8 +5,17 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_within_contract, bf16, f16, f32, forced, matches_eager, verify_every_config
-from support import quarters as q
+from helpers.support import (
+    DEVICE,
+    assert_within_contract,
+    bf16,
+    f16,
+    f32,
+    forced,
+    matches_eager,
+    verify_every_config,
+)
+from helpers.support import quarters as q
 
 STRATEGIES = [("simple", f16), ("tiled", f32), ("tensor_core", bf16), ("persistent", f16)]
 STRATEGIES += [

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-import transformers_parts
-from support import meta, verify_every_config
+from helpers import transformers_parts
+from helpers.support import meta, verify_every_config
 
 CASES = list(transformers_parts.catalogue(meta, 1))
 

@@ -1,0 +1,1 @@
+"""Decides which choice runs: ranks, times, verifies and caches."""

@@ -1,0 +1,1 @@
+"""Generates, builds, runs, times and compares candidates outside the graph."""

@@ -1,0 +1,175 @@
+"""Generates a site's kernels ahead of the graph, so that they can be run on their own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import sympy
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.codegen.common import InplacedBuffer, TensorArg
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch._inductor.select_algorithm import TritonTemplateKernel
+from torch._inductor.utils import Placeholder
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+from torch.utils._pytree import tree_map_only
+
+from inductor_ext import _failure, _patches, _target
+from inductor_ext._sizes import hint, plain
+from inductor_ext.fusion.group import Site
+from inductor_ext.problem.tensor import real_name
+
+from ..choices import Choice
+from . import precompile
+from .inputs import Block, View
+from .request import Contender, Kernel, LibraryCall
+
+_UNTUNED = {"triton.autotune_pointwise": False}
+
+
+class Rivals:
+    """The contenders for one site. Each is generated once, whatever sizes it is run at."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._ours: dict[str, Contender] = {}
+        self.refusals: dict[str, str] = {}
+        """Of the choices that could not be generated."""
+
+    @functools.cached_property
+    def stock(self) -> Contender:
+        return stock(self.site)
+
+    def of(self, choice: Choice) -> Contender:
+        if choice.name not in self._ours:
+            self._ours[choice.name] = ours(choice)
+        return self._ours[choice.name]
+
+    def can_generate(self, choice: Choice) -> bool:
+        if choice.name not in self.refusals:
+            try:
+                self.of(choice)
+            except Exception as error:
+                self.refusals[choice.name] = _failure.excuse(error, "generating it")
+        return choice.name not in self.refusals
+
+
+def ours(choice: Choice) -> Contender:
+    site = choice.site
+    with _Generator.session(site) as generator:
+        feeders = [generator.pointwise(site.feeder)] if site.feeder and not choice.with_prologue else []
+        return Contender.of(
+            choice.name, [*feeders, generator.template(choice.make_kernel_render, site.node, [])]
+        )
+
+
+def stock(site: Site) -> Contender:
+    if site.members:
+        return apart(site, site.stock_name, list(map(stock, site.members)))
+    own, *readers = site.kernels
+    with _Generator.session(site) as generator:
+        kernels = list(map(generator.pointwise, readers))
+        if not site.node.is_template():
+            feeders = [generator.pointwise(site.feeder)] if site.feeder else []
+            return Contender.of(site.stock_name, [*feeders, library_call(site.buffer), *kernels])
+        first = generator.template(site.buffer.make_kernel_render, site.node, own.get_nodes()[1:])
+        return Contender.of(site.stock_name, [first, *kernels])
+
+
+def apart(site: Site, name: str, members: Sequence[Contender]) -> Contender:
+    """A contender for each member of a merged site, with stock's kernels for the rest of it."""
+    with _Generator.session(site) as generator:
+        before, after = (list(map(generator.pointwise, kernels)) for kernels in (site.before, site.after))
+    return Contender.of(name, [*before, *(step for member in members for step in member.steps), *after])
+
+
+def view(node: ir.IRNode) -> View:
+    layout = node.get_layout()
+    return View(real_name(node.get_name()), tuple(layout.size), tuple(layout.stride), layout.offset)
+
+
+def blocks(site: Site, *contenders: Contender) -> dict[str, Block]:
+    names = sorted(set().union(*(contender.buffer_names for contender in contenders)))
+    layouts = {name: V.graph.get_buffer(name).get_layout() for name in names}
+    rising = (
+        {real_name(site.problem.offsets.buffer): site.problem.output.size[1]} if site.problem.offsets else {}
+    )
+    return {
+        name: Block(at.storage_size(), at.dtype, str(at.device), rising.get(name))
+        for name, at in layouts.items()
+    }
+
+
+def library_call(node: ir.ExternKernel) -> LibraryCall:
+    function = node.python_kernel_name.removeprefix("extern_kernels.")
+    allocates = not isinstance(node, ir.ExternKernelOut)
+    options = tree_map_only(sympy.Expr, hint, dict(node.kwargs))  # stock leaves a dilation symbolic
+    return LibraryCall(function, tuple(map(view, node.inputs)), options, view(node), allocates)
+
+
+class _Generated(Exception):
+    """Stops the generation of a kernel before it reaches the wrapper."""
+
+
+class _Generator(TritonScheduling):
+    """Generates kernels as the graph's own backend would, and leaves no trace in the graph."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def session(cls, site: Site) -> Iterator["_Generator"]:
+        scheduler = site.node.scheduler
+        # As one branch of several, stock must leave its inputs alone, since their memory is planned for all.
+        reads = OrderedSet(dep.name for kernel in site.kernels for dep in kernel.read_writes.reads)
+        inputs = reads - OrderedSet(name for kernel in site.kernels for name in kernel.get_buffer_names())
+        spared = V.graph.never_reuse_buffers | (inputs if site.may_branch else OrderedSet())
+        with (
+            _patches.NEVER_REUSED.during(spared, V.graph),
+            _patches.CURRENT_DEVICE.during(site.node.get_device(), V.graph),
+            _patches.COMPUTE_SIZE.during(lambda size: None, V.graph.wrapper_code),
+            _patches.REMOVED_OPS.during(OrderedSet(), scheduler),
+            _patches.KERNEL_COUNT.during(0),
+            inductor_config.patch({"benchmark_kernel": False, "triton.multi_kernel": 0}),
+            inductor_config.patch({} if _target.may_time() else _UNTUNED),
+        ):
+            yield cls(scheduler)
+
+    def define_kernel(self, source: str, schedule: Any, kernel: Any) -> str:
+        raise _Generated(source, schedule, kernel)
+
+    def pointwise(self, node: BaseSchedulerNode) -> Kernel:
+        try:
+            self.codegen_node(node)
+        except _Generated as generated:
+            source, schedule, kernel = generated.args
+        return _describe(source, schedule, kernel, [tree.numel for tree in kernel.active_range_trees()])
+
+    def template(self, make: Callable[..., Any], node: BaseSchedulerNode, epilogue: list[Any]) -> Kernel:
+        kernel: TritonTemplateKernel
+        kernel, render = make(node.node, hint_override=None)
+        source = self._codegen_single_template(kernel, render, node, epilogue, [], only_gen_src_code=True)
+        return _describe(source, [node, *epilogue], kernel, kernel.additional_call_args_and_types()[0])
+
+
+def _describe(source: str, schedule: Any, kernel: Any, extents: Iterable[Any]) -> Kernel:
+    origin = source, schedule, kernel
+    for placeholder in (Placeholder.KERNEL_NAME, Placeholder.DESCRIPTIVE_NAME):
+        source = source.replace(str(placeholder), precompile.NAME)
+    with V.set_kernel_handler(kernel):
+        signature = kernel.args.python_argdefs()[2]
+    tensors = tuple(real_name(argument.buffer) for argument in signature if isinstance(argument, TensorArg))
+    shared = [buffer for buffer in kernel.args.inplace_buffers.values() if isinstance(buffer, InplacedBuffer)]
+    return Kernel(
+        source,
+        tensors,
+        by_value=tuple(filter(should_unwrap_unspec_arg, tensors)),
+        sizes=tuple(map(plain, kernel.args.sizevars)),
+        workspaces=tuple(Block(w.count, w.dtype, str(w.device)) for w in kernel.args.workspace_args),
+        extents=tuple(map(plain, extents)),
+        overwrites={real_name(b.other_names[-1]): real_name(b.other_names[0]) for b in shared},
+        overlaps=bool(kernel.triton_meta.get("launch_pdl")),
+        origin=origin,
+    )

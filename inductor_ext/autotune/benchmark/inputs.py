@@ -1,0 +1,92 @@
+"""Random tensors that stand in for a graph's buffers. The user's tensors and random state are not touched."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable, Collection, Mapping
+
+import sympy
+import torch
+
+from inductor_ext._sizes import hint
+from inductor_ext.problem.dtypes import FLOATS
+
+Fill = Callable[[torch.Tensor, torch.Generator], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A buffer's memory."""
+
+    length: sympy.Expr
+    dtype: torch.dtype
+    device: str
+    rises_to: sympy.Expr | None = None
+    """If it holds the ends of groups, the last."""
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    buffer: str
+    size: tuple[sympy.Expr, ...]
+    stride: tuple[sympy.Expr, ...]
+    offset: sympy.Expr
+
+
+class Buffers(dict[str, torch.Tensor]):
+    """Flat memory by buffer name, made on first use. The same name gets the same values every time."""
+
+    def __init__(
+        self,
+        blocks: Mapping[str, Block],
+        fill: Fill,
+        positive: Collection[str],
+        outputs: Collection[str] = (),
+    ) -> None:
+        """A variance must be `positive`, or the result is NaNs, which show nothing."""
+        super().__init__()
+        self._blocks, self._fill, self._positive, self._outputs = blocks, fill, positive, outputs
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        block = self._blocks[name]
+        length = hint(block.length)
+        generator = torch.Generator(block.device).manual_seed(zlib.crc32(name.encode()))
+        if block.rises_to is not None:
+            ends = torch.rand(length, generator=generator, device=block.device).double().add_(0.5).cumsum(0)
+            memory = (ends / ends[-1] * hint(block.rises_to)).round()
+        elif block.dtype.is_floating_point or block.dtype == torch.int8:
+            dtype = block.dtype if block.dtype in FLOATS else torch.float16
+            memory = torch.full((length,), math.nan, dtype=dtype, device=block.device)
+            if name not in self._outputs:
+                self._fill(memory, generator)
+            if name in self._positive:
+                memory.abs_().add_(0.25)
+            if block.dtype == torch.int8:
+                memory.mul_(4).round_().nan_to_num_(127)
+        else:
+            memory = torch.empty(length, dtype=torch.uint8, device=block.device).random_(
+                2, generator=generator
+            )
+        return self.setdefault(name, memory.to(block.dtype))
+
+    def view(self, view: View) -> torch.Tensor:
+        size, stride = ([hint(value) for value in values] for values in (view.size, view.stride))
+        return self[view.buffer].as_strided(size, stride, hint(view.offset))
+
+    def with_copies_of(self, names: Collection[str]) -> "Buffers":
+        """The same memory, apart from these buffers."""
+        other = Buffers(self._blocks, self._fill, self._positive, self._outputs)
+        other.update(self | {name: self[name].clone() for name in names})
+        return other
+
+
+def lifelike(depth: int) -> Fill:
+    """Normal values whose sums of `depth` products have a spread of 1. A GPU's clock depends on the data."""
+    return lambda memory, generator: memory.normal_(0, depth**-0.25, generator=generator)
+
+
+def exactly_summable(depth: int) -> Fill:
+    """Quarters, few enough that sums of `depth` products are exact in bfloat16, in any order."""
+    share = min(0.6, 20 / math.sqrt(depth))
+    reach = 0.5 / (1 - share)
+    return lambda memory, generator: memory.uniform_(-reach, reach, generator=generator).round_().mul_(0.25)

@@ -1,0 +1,112 @@
+"""One way to compute a site, as plain data that can be run without the graph."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.select_algorithm import extern_kernels
+
+from inductor_ext._sizes import hint
+
+from .inputs import Block, Buffers, View
+from .timer import Launch
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    source: str
+    tensors: tuple[str, ...]
+    by_value: tuple[str, ...]
+    """Those of the tensors that are CPU scalars."""
+    sizes: tuple[sympy.Expr, ...]
+    workspaces: tuple[Block, ...]
+    extents: tuple[sympy.Expr, ...]
+    """The last arguments: a template's grid, or the sizes of a pointwise kernel's loops."""
+    overwrites: Mapping[str, str]
+    """Each tensor that lies in another's memory, with that other."""
+    overlaps: bool = False
+    """Whether it is launched before the kernel ahead of it has ended."""
+    origin: Any = dataclasses.field(default=None, repr=False, compare=False)
+    """What Inductor's `define_kernel` takes to put it into the graph's code."""
+
+    @property
+    def memory(self) -> list[str]:
+        """The buffers that are passed for `tensors`."""
+        return [self.overwrites.get(name, name) for name in self.tensors]
+
+    def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
+        arguments = [buffers[name].item() if name in self.by_value else buffers[name] for name in self.memory]
+        arguments += map(hint, self.sizes)
+        arguments += [torch.zeros(hint(w.length), dtype=w.dtype, device=w.device) for w in self.workspaces]
+        arguments += map(hint, self.extents)
+        stream = torch.cuda.current_stream().cuda_stream
+        return functools.partial(built[self.source].run, *arguments, stream=stream)
+
+
+@dataclasses.dataclass(frozen=True)
+class LibraryCall:
+    function: str
+    operands: tuple[View, ...]
+    options: Mapping[str, Any]
+    result: View
+    allocates: bool
+    """Whether the library makes the result, or takes it as `out`."""
+
+    def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
+        function = getattr(extern_kernels, self.function)
+        call = functools.partial(function, *map(buffers.view, self.operands), **self.options)
+        if not self.allocates:
+            return functools.partial(call, out=buffers.view(self.result))
+        # The last result is freed first, so that the next gets the same memory.
+        memory = buffers[self.result.buffer]
+        return lambda: memory.set_().set_(call().untyped_storage())
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    steps: tuple[Kernel | LibraryCall, ...]
+
+    @staticmethod
+    def of(name: str, steps: Iterable[Kernel | LibraryCall]) -> "Contender":
+        """Where a step works in place, the later ones are told where its result is."""
+        homes: dict[str, str] = {}
+        moved: list[Kernel | LibraryCall] = []
+        for step in steps:
+            if isinstance(step, Kernel):
+                homes |= {output: homes.get(source, source) for output, source in step.overwrites.items()}
+                moved.append(
+                    dataclasses.replace(step, overwrites={n: homes[n] for n in step.tensors if n in homes})
+                )
+            else:
+                views = (dataclasses.replace(v, buffer=homes.get(v.buffer, v.buffer)) for v in step.operands)
+                moved.append(dataclasses.replace(step, operands=tuple(views)))
+        return Contender(name, tuple(moved))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def library_calls(self) -> list[LibraryCall]:
+        return [step for step in self.steps if isinstance(step, LibraryCall)]
+
+    @property
+    def sources(self) -> list[str]:
+        return [kernel.source for kernel in self.kernels]
+
+    @property
+    def buffer_names(self) -> set[str]:
+        names = {view.buffer for call in self.library_calls for view in (*call.operands, call.result)}
+        return names.union(*({*kernel.tensors, *kernel.memory} for kernel in self.kernels))
+
+    def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
+        launches = [step.bind(built, buffers) for step in self.steps]
+        return lambda: [launch() for launch in launches]
+
+    def home(self, name: str) -> str:
+        """The buffer in whose memory the output `name` ends up."""
+        return next((kernel.overwrites[name] for kernel in self.kernels if name in kernel.overwrites), name)

@@ -1,0 +1,177 @@
+"""Checks a kernel of ours against stock's before it is kept.
+
+On inputs whose sums are exact, every element must agree, which shows a wrong index or a missed store. Those
+cannot show sums that are kept in too few bits, so the mean error on ordinary inputs is checked as well.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.virtualized import V
+
+from inductor_ext._sizes import hint
+from inductor_ext.fusion.group import Site
+from inductor_ext.problem.matrix import COLS
+from inductor_ext.problem.partial_sums import SLOT, ColumnSum
+from inductor_ext.problem.tensor import real_name
+
+from . import generate, reference
+from .inputs import Block, Buffers, View, exactly_summable, lifelike
+from .request import Contender
+
+_CHUNK = 1 << 25  # elements compared at once, which bounds the memory for it
+_TINY = 1e-4
+_SAMPLE = 1 << 22  # elements of a result, over which a mean error is taken
+_FLOAT32_NOISE = 2**-16  # what another order of summation may add to a mean error
+_TF32_NOISE = 2**-10
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    ours: Contender
+    stock: Contender
+    blocks: Mapping[str, Block]
+    depth: int
+    dtype: torch.dtype
+    """Of the product."""
+    positive: tuple[str, ...]
+    written: tuple[str, ...]
+    results: tuple[View, ...]
+    sums: tuple[tuple[View, ...], ...] = ()
+    """Of each sum down the columns, as (slot, column)."""
+    noise: float = _FLOAT32_NOISE
+    """The mean relative difference from stock that needs no explanation."""
+
+    @staticmethod
+    def of(site: Site, ours: Contender, stock: Contender) -> "Check":
+        stored = (V.graph.get_buffer(real_name(store.buffer)) for store in site.epilogue.stores)
+        batches, rows, cols = site.problem.output.size
+        sums = [(column_sum, cols) for column_sum in site.epilogue.sums]
+        sums += [(site.problem.operand_sum, batches * rows)] if site.problem.operand_sum else []
+        return Check(
+            ours,
+            stock,
+            generate.blocks(site, ours, stock),
+            hint(site.problem.depth),
+            site.problem.output.dtype,
+            positive=tuple(sorted(site.positive)),
+            written=tuple(name for kernel in site.kernels for name in kernel.get_buffer_names()),
+            results=tuple(map(generate.view, stored)),
+            sums=tuple(_slots(*column_sum) for column_sum in sums),
+            noise=_noise(site),
+        )
+
+    def passes(self, built: Mapping[str, Any]) -> bool:
+        return self._agrees_on_exact_sums(built) and self._is_accurate(built)
+
+    def gives_the_same_bits(self, built: Mapping[str, Any]) -> bool:
+        stock, ours = (self._on_ordinary_inputs(contender, built) for contender in (self.stock, self.ours))
+        return not any(map(_distance, ours, stock))
+
+    def _is_accurate(self, built: Mapping[str, Any]) -> bool:
+        """Its error may be twice stock's, and a little more. Only a doubtful case needs the reference."""
+        stock, ours = (self._on_ordinary_inputs(contender, built) for contender in (self.stock, self.ours))
+        # An element or two may fall on the other side of a jump, such as hardshrink's.
+        allowed = [self.noise + 2 / result.numel() for result in stock]
+        if not self.stock.library_calls or all(map(operator.le, map(_distance, ours, stock), allowed)):
+            return True
+        exact = self._on_ordinary_inputs(reference.of(self.stock), built)
+        return all(
+            _distance(mine, true) <= 2 * _distance(theirs, true) + slack
+            for mine, theirs, true, slack in zip(ours, stock, exact, allowed, strict=True)
+        )
+
+    def _on_ordinary_inputs(self, contender: Contender, built: Mapping[str, Any]) -> list[torch.Tensor]:
+        """A sample of each result."""
+        buffers = Buffers(self.blocks, lifelike(self.depth), self.positive, self.written)
+        launch = contender.bind(built, buffers)
+        # A kernel that overlaps counts on another between it and the making of its weights.
+        torch.zeros(1, device=next(iter(self.blocks.values())).device)
+        launch()
+        homes = (dataclasses.replace(view, buffer=contender.home(view.buffer)) for view in self.results)
+        return [_sample(buffers.view(home)) for home in homes]
+
+    def _agrees_on_exact_sums(self, built: Mapping[str, Any]) -> bool:
+        """The tolerance has only the roundings after the sums to allow for."""
+        fill = exactly_summable(self.depth)
+        got, wanted = (Buffers(self.blocks, fill, self.positive, self.written) for _ in range(2))
+        ours, stock = self.ours.bind(built, got), self.stock.bind(built, wanted)
+        stock()
+        ours()  # last, since a kernel that overlaps counts on one between it and the making of its weights
+        for result in self.results:
+            at_home = dataclasses.replace(result, buffer=self.stock.home(result.buffer))
+            if not _close(got.view(result), wanted.view(at_home), self.dtype):
+                return False
+        return all(
+            _equal_in_total(list(map(got.view, views)), list(map(wanted.view, views)), self.dtype)
+            for views in self.sums
+        )
+
+
+def _noise(site: Site) -> float:
+    dtype = site.problem.output.dtype
+    rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0
+    # Between the ops of a merged site, stock stores, and so rounds, values that our kernel keeps in float32.
+    between = 2 * rounding if site.members else rounding / 16
+    return max(between, _TF32_NOISE if site.problem.tf32 else _FLOAT32_NOISE)
+
+
+def _sample(result: torch.Tensor) -> torch.Tensor:
+    while result.numel() > _SAMPLE:
+        result = result.chunk(2, result.shape.index(max(result.shape)))[0]
+    return result.to(torch.float32, copy=True)
+
+
+def _distance(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The mean relative difference. An element counts for 1 at most, so that a pole does not drown the rest.
+
+    Rounding both sides does not change its expected value, so it shows errors below the dtype's resolution.
+    """
+    size = wanted.abs().nan_to_num(0, 0)
+    relative = ((got - wanted).abs() / (size + size.mean())).nan_to_num(1).clamp(max=1)
+    return float(relative.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0).mean())
+
+
+def _slots(column_sum: ColumnSum, columns: sympy.Expr) -> tuple[View, ...]:
+    size = sympy.Integer(column_sum.slots), columns
+    return tuple(
+        View(name, size, (index.coeff(SLOT), index.coeff(COLS)), index.subs({SLOT: 0, COLS: 0}))
+        for name, index in zip(column_sum.buffers, column_sum.indices, strict=True)
+    )
+
+
+def _equal_in_total(
+    got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], product: torch.dtype
+) -> bool:
+    """The two sides share the rows among the slots in their own ways."""
+
+    def additive(buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        first, *others = (buffer.double() for buffer in buffers)
+        return torch.stack([first * others[1], others[0] + first * first * others[1]] if others else [first])
+
+    if len(got) > 1 and not torch.equal(got[2].double().sum(0), wanted[2].double().sum(0)):
+        return False
+    ours, theirs, tolerance = additive(got).sum(1), additive(wanted), _tolerance(product)
+    allowed = tolerance * (theirs.sum(1).abs() + theirs.norm(dim=1)) + _TINY
+    return bool((((ours - theirs.sum(1)).abs() <= allowed) | ~(ours.isfinite() | allowed.isfinite())).all())
+
+
+def _tolerance(*dtypes: torch.dtype) -> float:
+    return max([_TINY, *(2 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
+
+
+def _close(got: torch.Tensor, wanted: torch.Tensor, product: torch.dtype) -> bool:
+    if got.numel() > _CHUNK:
+        longest = got.shape.index(max(got.shape))
+        halves = zip(got.chunk(2, longest), wanted.chunk(2, longest), strict=True)
+        return all(_close(left, right, product) for left, right in halves)
+    if not got.is_floating_point():
+        return torch.equal(got, wanted)
+    tolerance = _tolerance(got.dtype, product)
+    if got.itemsize == 1:
+        got, wanted = got.half(), wanted.half()
+    return torch.allclose(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -1,0 +1,179 @@
+"""With dynamic sizes, the graph's code chooses among the winners at each call:
+
+if s0 >= 32:
+    large_tiles.run(...)
+elif s0 >= 16:
+    small_tiles.run(...)
+else:
+    extern_kernels.mm(...)
+    pointwise.run(...)
+
+A site's condition, such as that TF32 is still allowed, is a test before those.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.codegen.common import WorkspaceArg
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.wrapper import WrapperLine, pexpr
+from torch._inductor.utils import IndentedBuffer
+from torch._inductor.virtualized import V
+
+from inductor_ext import _patches
+from inductor_ext.codegen.template_kernel import TemplateKernel
+from inductor_ext.fusion.group import Site
+
+from .benchmark.generate import Rivals
+from .benchmark.request import Contender, Kernel, LibraryCall
+from .choices import Choice
+
+
+def thresholds(winners: Sequence[tuple[int, str | None]]) -> dict[int, int]:
+    """From the work and the winner of each race, the races that start a branch, with the work they start at.
+
+    Two of ours share the gap between them. Next to stock, ours runs only as far as it was seen to win.
+    """
+    starts = {0: 0}
+    for i, ((below, lower), (above, upper)) in enumerate(itertools.pairwise(winners), 1):
+        if lower != upper:
+            starts[i] = (
+                above if lower is None else below + 1 if upper is None else math.isqrt(below * above) + 1
+            )
+    return starts
+
+
+class Dispatch(Choice):
+    """Inductor generates the last of our kernels as the op, and so plans the memory for all branches."""
+
+    def __init__(self, rivals: Rivals, branches: Sequence[tuple[int, Choice | None]]) -> None:
+        """Each branch has the least work that it takes, in rising order. None stands for stock."""
+        main = next(choice for _, choice in reversed(branches) if choice)
+        super().__init__(main.site, main.strategy, main.config)
+        work = pexpr(main.site.work)
+        calls = [
+            (f"{work} >= {least}", None if choice is main else rivals.of(choice) if choice else rivals.stock)
+            for least, choice in reversed(branches)
+        ]
+        if main.site.condition:
+            calls.insert(0, (f"not ({main.site.condition})", rivals.stock))
+        self.kernel_class = functools.partial(_Branching, _Branches(main.site, calls))
+
+
+@dataclasses.dataclass
+class _Indent(WrapperLine):
+    levels: int
+
+    def codegen(self, code: IndentedBuffer) -> None:
+        code.do_indent(self.levels)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Branches:
+    site: Site
+    calls: Sequence[tuple[str, Contender | None]]
+    """Each after its test, of which the last always holds. None stands for the kernel that Inductor calls."""
+
+    def write(self, call_main: Callable[[], None]) -> None:
+        wrapper = V.graph.wrapper_code
+        for i, (test, contender) in enumerate(self.calls, 1):
+            wrapper.writeline(
+                "else:" if i == len(self.calls) else f"elif {test}:" if i > 1 else f"if {test}:"
+            )
+            wrapper.writeline(_Indent(1))
+            if contender:
+                self._call(contender)
+            else:
+                call_main()
+            wrapper.writeline(_Indent(-1))
+
+    def _call(self, contender: Contender) -> None:
+        """Our outputs are allocated by now. Stock's kernels may need more, such as the bare product."""
+        wrapper, site = V.graph.wrapper_code, self.site
+        ops = {op.buffer.get_name(): op.buffer for op in site.ops}
+        written = [name for kernel in site.kernels for name in kernel.get_buffer_names()]
+        sums = [*site.epilogue.sums, *filter(None, [site.problem.operand_sum])]
+        outputs = [*(store.buffer for store in site.epilogue.stores), *(n for s in sums for n in s.buffers)]
+        # Where a kernel works in place, an output ends up in the memory of an earlier result.
+        heirs = {contender.home(name): name for name in outputs}
+        memory = [name for name in written if name in contender.buffer_names and contender.home(name) == name]
+        from_libraries = {call.result.buffer for call in contender.library_calls if call.allocates}
+        for name in (name for name in memory if name not in from_libraries and name not in outputs):
+            buffer = ops.get(name) or V.graph.get_buffer(name)
+            wrapper.writeline(
+                _alias(buffer, heirs[name]) if name in heirs else wrapper.make_buffer_allocation(buffer)
+            )
+        for step in contender.steps:
+            if isinstance(step, LibraryCall):
+                _call_library(ops[step.result.buffer], heirs.get(step.result.buffer))
+            else:
+                _launch(step)
+        for name in memory:
+            if name not in outputs:
+                wrapper.writeline(f"del {name}")
+
+
+def _call_library(op: ir.ExternKernel, heir: str | None) -> None:
+    """If the library makes its result, that takes the place of the output which ends up in its memory."""
+    wrapper = V.graph.wrapper_code
+    if isinstance(op, ir.ExternKernelOut):
+        wrapper.generate_extern_kernel_out(op)
+        return
+    if heir:
+        wrapper.writeline(f"del {heir}")
+    wrapper.generate_extern_kernel_alloc(op)
+    if heir and heir != op.get_name():
+        wrapper.writeline(_alias(V.graph.get_buffer(heir), op.get_name()))
+
+
+def _alias(buffer: ir.Buffer, memory: str) -> str:
+    size, stride = map(V.graph.wrapper_code.codegen_shape_tuple, (buffer.get_size(), buffer.get_stride()))
+    return f"{buffer.get_name()} = reinterpret_tensor({memory}, {size}, {stride}, 0)"
+
+
+def _launch(kernel: Kernel) -> None:
+    name = TritonScheduling(V.graph.scheduler).define_kernel(*kernel.origin)
+    generated = kernel.origin[-1]
+    spaces = generated.args.workspace_args
+    with _unplanned(spaces):
+        V.graph.wrapper_code.generate_kernel_call(
+            name,
+            [*kernel.memory, *kernel.sizes, *(space.outer_name for space in spaces), *kernel.extents],
+            arg_types=[
+                *map(V.graph.get_dtype, kernel.memory),
+                *map(type, kernel.sizes),
+                *(space.dtype for space in spaces),
+                *map(type, kernel.extents),
+            ],
+            triton_meta=generated.triton_meta,
+        )
+
+
+@contextlib.contextmanager
+def _unplanned(workspaces: Sequence[WorkspaceArg]) -> Iterator[None]:
+    """Inductor would hand a workspace's memory on to code that also runs when its branch has not."""
+    wrapper = V.graph.wrapper_code
+    for space in workspaces:
+        wrapper.writeline(
+            wrapper.make_allocation(space.outer_name, space.device, space.dtype, (space.count,), (1,))
+        )
+    yield
+    for space in workspaces:
+        wrapper.writeline(f"del {space.outer_name}")
+
+
+class _Branching(TemplateKernel):
+    def __init__(self, branches: _Branches, *args: Any) -> None:
+        super().__init__(*args)
+        self._branches = branches
+
+    def call_kernel(self, *args: Any, **kwargs: Any) -> None:
+        call = functools.partial(super().call_kernel, *args, **kwargs)
+        with _patches.TEMPLATE_WORKSPACE.during(None, self):
+            self._branches.write(_unplanned(self.args.workspace_args)(call))

@@ -1,0 +1,83 @@
+"""The sizes at which a site with dynamic sizes is raced.
+
+They form a ladder from the least that the graph's guards allow up to where the GPU is full. Past that, the
+order of the rivals no longer changes.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import sympy
+from torch._inductor.virtualized import V
+
+from inductor_ext._sizes import Values, assuming, hint, plain
+from inductor_ext.fusion.group import Site
+
+_RUNG = 4  # times the work of the rung below
+_MOST_RUNGS = 7
+_FULL = 100_000  # cycles, against which launches and partial waves no longer count
+_LONGEST_CLIMB = 12
+
+
+def ladder(site: Site) -> list[Values]:
+    """By rising work. The sizes of the call being compiled are among them, as an empty mapping."""
+    if not site.dynamic:
+        return [{}]
+    below, above = list(_rungs(site, -1))[::-1], []
+    for lower, upper in itertools.pairwise(itertools.chain([{}], _rungs(site, 1))):
+        before, after = _cycles(site, lower), _cycles(site, upper)
+        if before >= _FULL and after / before >= 0.7 * work(site, upper) / work(site, lower):
+            break
+        above.append(upper)
+    rungs: list[Values] = [*below, {}, *above]
+    every = math.ceil(len(rungs) / _MOST_RUNGS)
+    return [rung for i, rung in enumerate(rungs) if (i - len(below)) % every == 0 or i in (0, len(rungs) - 1)]
+
+
+def work(site: Site, values: Values) -> int:
+    with assuming(values):
+        return hint(site.work)
+
+
+def allowed(values: Values) -> bool:
+    """A kernel may rely on any guard, so to run it against one could fault."""
+    shapes = V.graph.sizevars.shape_env
+    asserted = itertools.chain.from_iterable(shapes.deferred_runtime_asserts.values())
+    conditions = (plain(guard.expr) for guard in itertools.chain(shapes.guards, asserted))
+    with assuming(values):
+        return all(_holds(condition) for condition in conditions if condition.free_symbols & values.keys())
+
+
+def _holds(condition: sympy.Basic) -> bool:
+    try:
+        return condition.xreplace({s: sympy.Integer(hint(s)) for s in condition.free_symbols}) is sympy.true
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def _cycles(site: Site, values: Values) -> float:
+    with assuming(values):
+        return site.problem.stock_cycles(site.epilogue)
+
+
+def _rungs(site: Site, direction: int) -> Iterator[Values]:
+    """From the call's own sizes outwards. It is batches and rows that vary in a model, if anything does."""
+    batches, rows, _ = site.problem.output.size
+    symbols = sorted(plain(batches * rows).free_symbols or site.work.free_symbols, key=str)
+    last = work(site, {})
+    degree = math.log2(work(site, {symbol: 2 * hint(symbol) for symbol in symbols}) / last)
+    for step in range(1, _LONGEST_CLIMB):
+        factor = _RUNG ** (direction * step / max(degree, 1))
+        # A guard may well ask for the same divisors as the call has.
+        options = ({s: _scaled(s, factor, divisors) for s in symbols} for divisors in (64, 1))
+        for values in filter(allowed, options):
+            if (amount := work(site, values)) > 0 and (amount / last) ** direction >= 2:
+                last = amount
+                yield values
+                break
+
+
+def _scaled(symbol: sympy.Symbol, factor: float, divisors: int) -> int:
+    unit, bounds = math.gcd(hint(symbol), divisors), V.graph.sizevars.shape_env.var_to_range[symbol]
+    return int(min(max(unit * round(hint(symbol) * factor / unit), unit, bounds.lower), bounds.upper))

@@ -1,0 +1,1 @@
+"""Generates the source text of one choice."""

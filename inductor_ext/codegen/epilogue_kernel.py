@@ -1,0 +1,215 @@
+"""What Inductor calls as it generates pointwise code for a tile, whose coordinates are `rows` and `cols`."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.codegen.common import DeferredLine
+from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.codegen.triton import IndexingOptions
+from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.select_algorithm import TritonTemplateKernel
+from torch._inductor.utils import triton_type
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.indexing import Part
+from inductor_ext.problem.matrix import COLS, ROWS, simplify
+from inductor_ext.problem.partial_sums import ColumnSum, sums_16_bit_values
+from inductor_ext.problem.tensor import is_multiple
+from inductor_ext.templates.base import Config
+
+from . import jinja
+from .overrides import Overrides
+
+TILE = ("ROWS", "COLS")
+
+
+class _FromRegisters(WrapperHandler):
+    """Serves the loads of what the kernel has computed itself."""
+
+    def __init__(self, values: Mapping[tuple[str, sympy.Expr], Any]) -> None:
+        super().__init__(V.get_ops_handler())
+        self._values = values
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        kernel = V.kernel
+        value = self._values.get((name, index), kernel.cse.store_cache.get(name))
+        if value is None:
+            return self._inner.load(name, index)
+        # Inductor leaves it to a bare masked load to supply the other value.
+        if kernel._load_mask and kernel._load_other is not None:
+            return self.where(kernel._load_mask, value, self.constant(kernel._load_other, value.dtype))
+        return value
+
+
+class TileKernel(TritonTemplateKernel):
+    overrides = Overrides
+
+    def __init__(self, epilogue: Epilogue, config: Config, unstored: Collection[str], **stock: Any) -> None:
+        self.epilogue, self.config, self._unstored = epilogue, config, unstored
+        self._tma_store: Callable[..., str] | None = None
+        self.radicands: dict[Any, Any] = {}  # by their square roots
+        # The window that code is being generated for, and the width of a tile.
+        self._start, self._size, self._masked = 0, epilogue.output.size, False
+        self._width = config.constants["BLOCK_N"]
+        # Of the part that code is being generated for.
+        self._results: Sequence[Any] = ()
+        self._sums: Sequence[ColumnSum] = ()
+        super().__init__(**stock)
+
+    def _generate(self, part: Part, results: Sequence[Any]) -> None:
+        """`results` holds the product, and the second if there is one."""
+        values = {read: self._partners(results[at.second], at.partner) for read, at in part.sources.items()}
+        self._results, self._sums = results, part.sums
+        for step in part.steps:
+            with V.set_ops_handler(_FromRegisters(values)), self.set_current_node(step.node):
+                step.run()
+
+    def _partners(self, value: Any, distance: int) -> Any:
+        if not distance:
+            return value
+        code = f"tiles.partners({value}, {distance})"
+        code = f"gl.convert_layout({code}, OUT)" if self.config.gluon else code
+        return self.cse.generate(self.compute, code, dtype=value.dtype, shape=TILE)
+
+    def _tile_or_zeros(self, value: Any) -> str:
+        """Past the last column the code gives whatever it makes of no input, which may be a NaN."""
+        exists = ["(rows + cols >= 0)"] * (tuple(value.shape or ()) != TILE) + self._masks(["COLS"])
+        return f"tl.where({' & '.join(exists)}, {value}, 0.0)" if exists else str(value)
+
+    def _shape(self, index: sympy.Expr) -> tuple[str, ...]:
+        shape = ("ROWS" if index.has(ROWS) else "1", "COLS" if index.has(COLS) else "1")
+        return () if shape == ("1", "1") else shape
+
+    def _masks(self, shape: Sequence[str]) -> list[str]:
+        _, height, width = self._size
+        axes = [
+            ("ROWS", "rows", height, self.config.constants["BLOCK_M"]),
+            ("COLS", "cols", width, self._width),
+        ]
+        masks = (
+            {**self.config.masks, "cols": f"tiles.inside(cols, {width})"}
+            if self._masked
+            else self.config.masks
+        )
+        return [
+            masks.get(name, f"({name} < {jinja.code(size)})")
+            for axis, name, size, block in axes
+            if axis in shape and (name in masks or not is_multiple(size, block))
+        ]
+
+    def _address(self, base: str, index: sympy.Expr, whole_tile: bool) -> tuple[str, list[str]]:
+        """A pointer expression, and the masks that it needs."""
+        index = simplify(index, self._size)
+        missing = [f"0 * {axis}" for axis in (ROWS, COLS) if whole_tile and not index.has(axis)]
+        masks = self._masks(TILE if whole_tile else self._shape(index))
+        return f"{base} + ({' + '.join([jinja.code(index), *missing])})", masks
+
+    def _load_expression(self, name: str, index: sympy.Expr, base: str | None = None) -> str:
+        line, dtype = base or self.args.input(name), V.graph.get_dtype(name)
+        if should_unwrap_unspec_arg(name):  # a CPU scalar, passed by value
+            return line
+        address, masks = self._address(line, index, whole_tile=bool(self._load_mask))
+        other = f", other={constant_repr(self._load_other or 0)}" if self._load_mask else ""
+        masks += [str(self._load_mask)] if self._load_mask else []
+        line = f"tl.load({address}, {' & '.join(masks)}{other})" if masks else f"tl.load({address})"
+        if dtype == torch.bool:
+            return f"{line}.to(tl.int1)"
+        return f"{line}.to(tl.float32)" if self._loaded_type(dtype) != dtype else line
+
+    @staticmethod
+    def _loaded_type(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype in HALVES and inductor_config.triton.codegen_upcast_to_fp32 else dtype
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        # Unconditional loads go first, so that they are all in flight before any is needed.
+        return self.cse.generate(
+            self.compute if self._load_mask else self.loads,
+            self._load_expression(name, index),
+            dtype=self._loaded_type(V.graph.get_dtype(name)),
+            shape=TILE if self._load_mask else self._shape(simplify(index, self._size)),
+        )
+
+    def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
+        if name in self._unstored:
+            return
+        base = self.args.output(name)
+        matrix = self.epilogue.tma_stores.get(name)
+        if matrix is None or self._tma_store is None:
+            per_row = self.epilogue.reduces and not simplify(index, self._size).has(COLS)
+            whole_tile = not per_row or not simplify(index, self._size).has(ROWS)
+            address, masks = self._address(base, index, whole_tile)
+            code = f"tl.store({', '.join([address, str(value), *filter(None, [' & '.join(masks)])])})"
+        else:
+            if tuple(value.shape or ()) != TILE:
+                value = f"tl.where(rows + cols >= 0, {value}, {value})"
+            shift = f" - {self._start}" if self._start else ""
+            code = self._tma_store(matrix, f"{value}.to({triton_type(matrix.dtype)})", shift)
+        for line in code.strip().splitlines():
+            self.stores.writeline(DeferredLine(name, line.strip()))
+
+    def indexing(self, index: sympy.Expr, **_: Any) -> IndexingOptions:
+        """For indices used as values, as by arange and random numbers."""
+        index = simplify(index, self._size)
+        shape = self._shape(index)
+        code = jinja.code(index) if shape else f"tl.cast({jinja.code(index)}, {self.index_dtype})"
+        return IndexingOptions(code, OrderedSet(), None, False, index, shape)
+
+    def reduction(self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Any) -> Any:
+        if not self._sums:
+            return self._along_rows(reduction_type, value)
+        # The template has started the sums, and stores them at its end.
+        name, exists = self.current_node.node.get_name(), " & ".join(self._masks(["ROWS"])) or None
+        if reduction_type == "sum":
+            function, operands = "add", [value]
+        else:
+            moments = (value, 0.0, 1.0) if reduction_type == "welford_reduce" else value
+            short = sums_16_bit_values(self.current_node, self.epilogue.output)
+            function, operands = "add_moments", [*moments, short]
+        for i, column_sum in enumerate(self.epilogue.sums):
+            if name == column_sum.buffers[0]:
+                arguments = ", ".join(map(str, [f"sums{i}", self._results[0], exists, *operands]))
+                self.stores.writeline(f"sums{i} = columns.{function}({arguments})")
+        return self._results[0] if reduction_type == "sum" else (self._results[0],) * 3
+
+    def _along_rows(self, reduction_type: str, value: Any) -> Any:
+        """If a row is wider than a tile, the template has set up a team."""
+        if (key := (reduction_type, value)) not in self.cse.reduction_cache:
+            count, team = jinja.code(self._size[2]), self.config.constants.get("TEAM", 1)
+            exists = " & ".join(self._masks(["COLS"])) or None
+
+            def per_row(code: str) -> Any:
+                return self.cse.generate(self.compute, code, dtype=torch.float32, shape=("ROWS", "1"))
+
+            total = squares = per_row(
+                f"tl.sum({self._tile_or_zeros(value)}.to(tl.float32), 1, keep_dims=True)"
+            )
+            if reduction_type != "sum":
+                mean = f"{total} / {count if team == 1 else 'BLOCK_N'}"
+                squares = per_row(f"tiles.squares_about({mean}, {self._tile_or_zeros(value)}, {exists})")
+            if team > 1:
+                local = f"{total}, {squares}"
+                total, squares = (self.cse.newvar(dtype=torch.float32, shape=("ROWS", "1")) for _ in range(2))
+                self.compute.writeline(
+                    f"{total}, {squares} = team.pool({local}, post, message, TEAM, BLOCK_N)"
+                )
+                self.compute.writeline("message += 1")
+            moments = per_row(f"{total} / {count}"), squares, per_row(f"{total} * 0 + {count}")
+            self.cse.reduction_cache[key] = total if reduction_type == "sum" else moments
+        return self.cse.reduction_cache[key]
+
+    def store_reduction(self, name: str, index: sympy.Expr, value: Any) -> None:
+        if not self._sums:
+            self.store(name, index, value)
+
+    def store_in_slot(self, name: str, index: sympy.Expr, value: str) -> str:
+        address, masks = self._address(self.args.output(name), index, whole_tile=False)
+        if not self._shape(simplify(index, self._size)):  # there is just one sum
+            address += " + 0 * cols" if self.epilogue.sums else " + 0 * rows"
+        return f"tl.store({', '.join([address, value, *masks])})"

@@ -1,0 +1,56 @@
+"""Corrects the choices with which Inductor generates and launches its own kernels, where they lose much."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.runtime.hints import ReductionHint
+from torch._inductor.virtualized import V
+
+from inductor_ext import _compat, _target
+
+_LONG_OPS = torch.ops.aten.digamma.default, torch.ops.aten.polygamma.default
+_LARGE = 1 << 22  # elements, from which a better tile repays its tuning
+
+
+def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
+    """Stock asks that a norm's statistics be stored contiguously too, and pads them for most long sequences.
+
+    It then loops over each row twice, where the row would fit in registers.
+    """
+    if _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
+        return hint
+    if not (
+        hint == ReductionHint.DEFAULT and _target.takes_rules(node.get_device()) and V.graph.is_inference
+    ):
+        return hint
+    reads = node.read_writes.reads
+    return ReductionHint.INNER if reads and all(dep.is_contiguous() for dep in reads) else hint
+
+
+def with_all_tiles(source: str) -> str:
+    """Stock tries only square tiles for a transposing copy, although an image may have three channels."""
+    found = re.search(r"size_hints=\{'y': (\d+), 'x': (\d+)\}, tile_hint=TileHint\.SQUARE", source)
+    if not (found and _target.may_time() and _target.takes_rules(V.graph.get_current_device_or_throw())):
+        return source
+    sides = list(map(int, found.groups()))
+    thin = math.prod(sides) >= _LARGE and max(sides) >= 32 * min(sides)
+    return source.replace(found[0], found[0].replace("SQUARE", "DEFAULT")) if thin else source
+
+
+def over_more_warps(source: str) -> str:
+    """The source of the kernel that stock is generating, with several warps to a row if it has our code.
+
+    Stock gives a row of up to 1,024 values to one warp, unrolled. Code as long as ours then spills, and
+    outgrows the instruction cache.
+    """
+    kernel = V.graph.scheduler.current_node
+    if not kernel or "@triton_heuristics.persistent_reduction(" not in source or "RSPLIT_SIZE" in source:
+        return source
+    loops = [node.node for node in kernel.get_nodes() if isinstance(node.node, ir.ComputedBuffer)]
+    ours = any(origin.target in _LONG_OPS for loop in loops for origin in loop.origins)
+    if ours and _target.may_approximate(kernel.get_device()):
+        return source.replace("reduction_hint=ReductionHint.INNER", "reduction_hint=ReductionHint.DEFAULT")
+    return source

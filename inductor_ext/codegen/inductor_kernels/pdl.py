@@ -1,0 +1,55 @@
+"""Brings stock's kernels into the chain of dependent launches round a kernel of ours that overlaps.
+
+One that runs just before ours lets ours start under it. One that runs after ours, or after another such, is
+also launched early itself, and waits for those before it ahead of its first load. A graph's first kernel is
+never of that kind, so nothing starts until all before the graph has ended.
+
+Other kernels are launched as usual. Starting all of them early gains under 1% if none admits the next. If all
+do, it gains up to 3% on some models and loses 10% on others.
+"""
+
+import re
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch._inductor import config as inductor_config
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch._inductor.utils import Placeholder
+from torch._inductor.virtualized import V
+
+_SIGNATURE = re.compile(rf"^def {Placeholder.KERNEL_NAME!s}\(.*\):\n", re.MULTILINE)
+_ADMIT = "    tl.extra.cuda.gdc_launch_dependents()\n"
+_WAIT = "    tl.extra.cuda.gdc_wait()\n"
+
+_overlapping: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def note(buffers: Iterable[str]) -> None:
+    # With its own dependent launches, stock counts on no more than two kernels running at once.
+    if not inductor_config.triton.enable_pdl:
+        _overlapping[V.graph] = set(buffers)
+
+
+def chained(source: str) -> str:
+    """The source of the kernel that is being generated, with what its place in a chain asks of it."""
+    scheduler, names = V.graph.scheduler, _overlapping.get(V.graph)
+    if not names or (node := scheduler.current_node) not in scheduler.nodes or node.is_template():
+        return source
+
+    def overlaps(kernel: BaseSchedulerNode) -> bool:
+        return not names.isdisjoint(kernel.get_buffer_names())
+
+    position = scheduler.nodes.index(node)
+    products = (it for it in reversed(scheduler.nodes[:position]) if it.is_template() or it.is_extern())
+    if (last := next(products, None)) and overlaps(last) and _can_start_early(source):
+        source, found = _SIGNATURE.subn(rf"\g<0>{_ADMIT}{_WAIT}", source)
+        return source.replace("'launch_pdl': False", "'launch_pdl': True") if found else source
+    if any(map(overlaps, scheduler.nodes[position + 1 : position + 2])):
+        return _SIGNATURE.sub(rf"\g<0>{_ADMIT}", source)
+    return source
+
+
+def _can_start_early(source: str) -> bool:
+    """The programs of a cooperative reduction or of a split scan wait for each other."""
+    return bool(re.search(r"^@triton_heuristics\.(pointwise|reduction|persistent_reduction)\(", source, re.M))

@@ -1,0 +1,270 @@
+"""Renders a template, with Inductor generating the epilogue inside it.
+
+Besides Inductor's `def_kernel`, `gen_argdefs` and `gen_defines`, a template can call:
+
+- `store_output(value)`, once, where `batch`, `rows` (a column vector), `cols` (a row vector) and `left` (the
+  tile's first column) are in scope. What it returns may be printed again;
+- `column_work()`, before a loop in which `cols` stays the same, to take what depends on nothing else out of
+  the epilogue;
+- `compute_operand()`, if there is a `prologue`, to set `a` to the block at `rows` and `ks`;
+- `store_in_slot(buffer, index, value)`, for the totals of a sum down the columns;
+- `read(matrix)` for the elements of a matrix at those coordinates;
+- `pointer(matrix)` for the address of its first element.
+"""
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.common import WorkspaceArg, WorkspaceZeroMode
+from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
+from torch._inductor.select_algorithm import PartialRender, SymbolicGridFn
+from torch._inductor.utils import Placeholder, triton_type
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_ext import _compat, _patches
+from inductor_ext.problem.base import Problem
+from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import Joined, Matrix
+from inductor_ext.problem.prologue import Prologue
+from inductor_ext.problem.tensor import Tensor, real_name
+from inductor_ext.templates.base import Config
+
+from . import hoisting, jinja
+from .epilogue_kernel import TILE, TileKernel
+
+_IMPORTS = """
+from inductor_ext.templates import launch
+from inductor_ext.templates.parts import columns, groups, overlap, split_k, tiles
+"""
+_GLUON_IMPORTS = """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import ampere, hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from inductor_ext.templates.parts import team
+"""
+_EPILOGUE = "<FUSED_EPILOGUE>"
+_PROLOGUE = "<FUSED_PROLOGUE>"
+_COLUMN_WORK = "<COLUMN_WORK>"
+
+
+@SymbolicGridFn
+def _grid(programs: Any, meta: Any) -> tuple[Any, int, int]:
+    return programs, 1, 1  # the other two axes end at 65,535
+
+
+def _workspace(config: Config, output: ir.Buffer) -> WorkspaceArg:
+    return WorkspaceArg(
+        count=config.workspace,
+        zero_mode=WorkspaceZeroMode.UNINITIALIZED,
+        device=output.get_device(),
+        outer_name=f"workspace_{output.get_name()}",
+        dtype=torch.float32,
+    )
+
+
+def _arithmetic() -> dict[str, bool]:
+    """An epilogue contracts multiply-adds and flushes subnormals as stock's pointwise kernel would."""
+    stock = TritonKernel.triton_meta_common()
+    return {name: stock[name] for name in ("enable_fp_fusion", "disable_ftz")}
+
+
+class _Render(PartialRender):
+    def __init__(self, partial: PartialRender, kernel: "TemplateKernel") -> None:
+        super().__init__(partial._code, partial.replacement_hooks)
+        self.kernel = kernel
+
+    def finalize_remaining(self) -> str:
+        text, epilogue = super().finalize_remaining(), self.kernel.epilogue_code()
+        columns, rest = hoisting.split(epilogue) if _COLUMN_WORK in text else ("", epilogue)
+        code = {_COLUMN_WORK: columns, _EPILOGUE: rest}
+        markers = re.compile(rf"^( *)({'|'.join(code)})\n?", re.MULTILINE)
+        text = markers.sub(lambda at: textwrap.indent(code[at[2]] and f"{code[at[2]]}\n", at[1]), text)
+        text = _compat.with_this_gluons_names(text)
+        return f"{text.rstrip()}\n\n\n{Placeholder.KERNEL_NAME!s} = {self.kernel.kernel_name}\n"
+
+
+class TemplateKernel(TileKernel):
+    def __init__(
+        self,
+        problem: Problem,
+        epilogue: Epilogue,
+        config: Config,
+        inputs: Sequence[ir.IRNode],
+        output: ir.Buffer,
+        prologue: Prologue | None = None,
+    ) -> None:
+        self.problem, self._prologue = config.problem or problem, prologue or problem.prologue
+        self._flops = 2 * problem.products
+        self._wide = not self._fits_32_bits(epilogue)
+        constants = {**config.constants, "INDEX": self.index_dtype}
+        options = {"launch_pdl": config.overlaps, "maxnreg": config.registers}
+        super().__init__(
+            epilogue,
+            config,
+            unstored=self._prologue.buffers if self._prologue else (),
+            # Inductor's name would differ from that in the race, and Triton would then compile it again.
+            kernel_name="triton_tem_fused_" + re.sub(r"\W+", "_", config.name),
+            input_nodes=tuple(inputs),
+            output_node=output,
+            defines="".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items()),
+            num_stages=config.stages,
+            num_warps=config.warps,
+            grid_fn=_grid,
+            meta=dict(config.constants),
+            call_sizes=[config.programs],
+            workspace_arg=_workspace(config, output) if config.workspace != 0 else None,
+            triton_meta={name: value for name, value in options.items() if value} | _arithmetic(),
+        )
+        self._register_extra_template_env_fns(
+            self.read, self.pointer, self.column_work, self.compute_operand, self.store_in_slot
+        )
+
+    def _fits_32_bits(self, epilogue: Epilogue) -> bool:
+        names = [matrix.buffer for matrix in self.problem.inputs.values()]
+        names += [access.buffer for access in (*epilogue.loads, *epilogue.stores)]
+        names += [access.buffer for access in self._prologue.work.loads] if self._prologue else []
+        overhang = 1024  # of the last tile
+        elements = sympy.prod(self.problem.output.size) + overhang
+        buffers = list(map(V.graph.get_buffer, dict.fromkeys(names)))
+        return TritonScheduling.can_use_32bit_indexing(elements, buffers)
+
+    @property
+    def index_dtype(self) -> str:
+        return "tl.int64" if self._wide else "tl.int32"
+
+    def render_config(self) -> PartialRender:
+        variables = {
+            "p": self.problem,
+            "epilogue": self.epilogue,
+            "prologue": self._prologue,
+            "gluon": self.config.gluon,
+            **self.config.constants,
+            **self.config.options,
+        }
+        return _Render(self.render(jinja.JINJA.get_template(self.config.template), variables), self)
+
+    def gen_common_triton_imports(self) -> str:
+        return super().gen_common_triton_imports() + _IMPORTS + _GLUON_IMPORTS * self.config.gluon
+
+    def inductor_meta_common(self) -> dict[str, Any]:
+        """PyTorch's profiler shows this count with each launch."""
+        flops = {"kernel_flop": int(self._flops)} if self._flops.is_number else {}
+        return super().inductor_meta_common() | flops
+
+    def jit_lines(self) -> str:
+        # Inductor names a kernel after the decorator that it finds in the text, so a comment keeps that.
+        stock = "@triton_heuristics.template"
+        lines = super().jit_lines().replace(f"{stock}(", f"@launch.template(  # in place of {stock}")
+        return lines.replace("@triton.jit", "@gluon.jit") if self.config.gluon else lines
+
+    # What templates call.
+
+    def def_kernel(self) -> str:
+        """The operands are the problem's, which may have more than the op that the kernel stands for."""
+        for name, operand in self.problem.inputs.items():
+            if operand.buffer not in self._unstored:
+                self.args.input_buffers.setdefault(real_name(operand.buffer), f"arg_{name}")
+        with _patches.TEMPLATE_INPUTS.during((), self):
+            return super().def_kernel()
+
+    def pointer(self, matrix: Tensor) -> str:
+        if isinstance(matrix, Joined):
+            return self._pointer_by_tile(matrix)
+        is_input = any(matrix.buffer == operand.buffer for operand in self.problem.inputs.values())
+        base = self.args.input(matrix.buffer) if is_input else self.args.output(matrix.buffer)
+        return base if matrix.offset == 0 else f"{base} + ({jinja.code(matrix.offset)})"
+
+    def _pointer_by_tile(self, matrix: Joined) -> str:
+        """Where the first element would be if all were in the piece that holds the tile at `left`."""
+        (_, first), *others = matrix.pieces
+        code = self.pointer(first)
+        for start, piece in others:
+            code = f"tl.where(left < {start}, {code}, {self.pointer(piece)} - {start * piece.stride[2]})"
+        return code
+
+    def read(self, matrix: Matrix) -> str:
+        if isinstance(matrix, Joined):
+            return self._load_expression(matrix.buffer, matrix.index - matrix.offset, self.pointer(matrix))
+        return self._load_expression(matrix.buffer, matrix.index)
+
+    def column_work(self) -> str:
+        return _COLUMN_WORK
+
+    def compute_operand(self, product: str | None = None) -> str:
+        """If the prologue follows a product of its own, that is at `rows` and `ks` in `product`."""
+        prologue = self._prologue
+        assert prologue
+        operand, depth = prologue.operand, self.config.constants["BLOCK_K"]
+        with (
+            self.create_subgraph_body(_PROLOGUE, clear_cse=True),
+            mock.patch.multiple(self, _size=operand.size, _width=depth),
+        ):
+            if prologue.source and product:
+                ops.store(
+                    prologue.source.buffer, prologue.source.index, self._rounded(product, prologue.source)
+                )
+            self._generate(prologue.part, [])
+            value = self._tile_or_zeros(self.cse.store_cache[operand.buffer])
+            self.compute.writeline(f"a = {value}.to({triton_type(operand.dtype)})")
+            self.codegen_body()
+            return re.sub(r"\bcols\b", "ks[None, :]", self.body.getvalue().strip())
+
+    def store_output(self, value: str, tma_store: Any = None) -> str:
+        """Round `value` to the output's dtype, run the epilogue on it, and store what is needed.
+
+        A second product is in the variable `second`. `tma_store(matrix, value, shift)` gives the code for an
+        output that the template has a descriptor for. It appends `shift` to the column.
+        """
+        output, second, self._tma_store = self.problem.output, self.problem.second, tma_store
+        with self.create_subgraph_body(_EPILOGUE, clear_cse=True):
+            results = [self._rounded(value, output)]
+            for start, piece in output.pieces:
+                with self._inside(start, piece.size, results):
+                    ops.store(piece.buffer, piece.index, results[0])
+            if second:
+                results.append(self._rounded("second", second.output))
+                ops.store(second.output.buffer, second.output.index, results[1])
+            for part in self.epilogue.parts:
+                with self._inside(part.start, part.size, results, part.masked):
+                    self._generate(part, results)
+            self.codegen_body()
+        return _EPILOGUE
+
+    def _rounded(self, value: str, matrix: Matrix) -> Any:
+        if matrix.dtype in HALVES:
+            value = f"{value}.to({triton_type(matrix.dtype)}).to(tl.float32)"
+        dtype = torch.float32 if matrix.dtype.is_floating_point else matrix.dtype
+        return self.cse.generate(self.compute, value, dtype=dtype, shape=TILE)
+
+    @contextlib.contextmanager
+    def _inside(
+        self, start: int, size: Sequence[sympy.Expr], results: Sequence[Any], masked: bool = False
+    ) -> Iterator[None]:
+        """Code for the tiles in a window. It shares no value but the `results` with the code round it."""
+        if size == self._size:
+            yield
+            return
+        self.codegen_body()
+        self.cse.invalidate(OrderedSet(results))
+        first = start - self._width + 1 if masked else start
+        self.body.writeline(f"if (left >= {first}) & (left < {start + size[2]}):")
+        with self.body.indent(), mock.patch.multiple(self, _start=start, _size=size, _masked=masked):
+            self.body.writeline(f"cols -= {start}")
+            yield
+            self.codegen_body()
+            self.body.writeline(f"cols += {start}")
+        self.cse.invalidate(OrderedSet(results))
+
+    def epilogue_code(self) -> str:
+        """Known only at the end, when Inductor has removed the stores that nothing reads."""
+        return self.subgraph_bodies[_EPILOGUE].body.getvalue().strip()

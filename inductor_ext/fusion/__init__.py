@@ -1,0 +1,1 @@
+"""Finds the scheduler nodes that one kernel could replace. Builds and times nothing."""

@@ -1,0 +1,109 @@
+"""One op in the schedule, with the pointwise kernels that could run inside it."""
+
+import dataclasses
+import functools
+
+import sympy
+from torch._inductor import ir
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch._inductor.virtualized import V
+
+from inductor_ext._sizes import hint, plain
+from inductor_ext.problem.base import Problem
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.matrix import ROWS
+from inductor_ext.problem.prologue import Prologue
+
+from .origins import op_names
+from .pending import Entry
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    entry: Entry
+    node: BaseSchedulerNode
+    """Stock's node for the op itself."""
+    kernels: tuple[BaseSchedulerNode, ...]
+    """Everything that one kernel of ours would replace, the op's own kernel first."""
+    problem: Problem
+    epilogue: Epilogue
+    refusals: dict[str, str]
+    """Why other pointwise kernels that read the result stay outside."""
+    feeder: BaseSchedulerNode | None = None
+    """A pointwise kernel that computes the first operand. A choice may take it in, or run after it."""
+    prologue: Prologue | None = None
+    """The feeder's code."""
+    crowded: bool = False
+    """Whether the graph has so many weights that none stay in L2 from one call to the next."""
+    condition: str = ""
+    """Code for the wrapper. In a call in which it is false, stock's kernels must run."""
+    rewrite: str = ""
+    """The name of the one that merged `members`, and kernels `before` and `after` them, into this site."""
+    members: tuple["Site", ...] = ()
+    before: tuple[BaseSchedulerNode, ...] = ()
+    after: tuple[BaseSchedulerNode, ...] = ()
+
+    @property
+    def rewrites(self) -> list[str]:
+        inner = [name for member in self.members for name in member.rewrites]
+        return list(dict.fromkeys(filter(None, [*inner, self.rewrite])))
+
+    @property
+    def buffer(self) -> ir.Buffer:
+        return self.node.node
+
+    @functools.cached_property
+    def work(self) -> sympy.Expr:
+        """The count of multiply-adds without its constant factor. So it is 1 unless a size is dynamic."""
+        return plain(sympy.prod(self.problem.output.size) * self.problem.depth).as_coeff_Mul()[1]
+
+    @property
+    def dynamic(self) -> bool:
+        return not self.work.is_number
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether stock's kernels may become one branch of several in the wrapper."""
+        return self.dynamic or bool(self.condition)
+
+    @property
+    def ops(self) -> list["Site"]:
+        """The sites of single ops that it consists of."""
+        return [op for member in self.members for op in member.ops] or [self]
+
+    @property
+    def stock_name(self) -> str:
+        first = "Inductor template" if self.node.is_template() else self.entry.vendor
+        return first + " + pointwise" * (len(self.kernels) > 1 or self.feeder is not None)
+
+    @property
+    def cycles_around(self) -> float:
+        """An estimate for the kernels `before` and `after` the members, which memory bounds."""
+        cycles = 0.0
+        for kernel in (*self.before, *self.after):
+            names = {dep.name for dep in kernel.read_writes.reads_and_writes()}
+            moved = sum(hint(V.graph.get_numel(name)) * V.graph.get_dtype(name).itemsize for name in names)
+            cycles += self.problem.device.cycles_to_move(moved)
+        return cycles
+
+    @property
+    def weights_are_cold(self) -> bool:
+        """A model's parameters come from memory. What the graph has just computed is still in L2."""
+        names = [weights.buffer for weights in self.problem.all_weights]
+        return all(name in V.graph.graph_inputs or name in V.graph.constants for name in names)
+
+    @property
+    def positive(self) -> set[str]:
+        """The buffers that hold scales, or one value for each column, such as a batch norm's variance."""
+        loads = [*self.epilogue.loads, *(self.prologue.work.loads if self.prologue else ())]
+        operands = {operand.buffer for operand in self.problem.inputs.values()}
+        own = {load.buffer for load in loads if not load.index.has(ROWS)} - operands
+        return own.union((scale.buffer for scale in self.problem.scales), *(m.positive for m in self.members))
+
+    def fused(self, with_prologue: bool) -> tuple[str, ...]:
+        if self.members:
+            inner = [name for member in self.members for name in member.fused(False)]
+            last = op_names([node for kernel in self.after for node in kernel.get_nodes()], self.node)
+            return tuple(dict.fromkeys([*inner, *last]))
+        first = op_names(self.feeder.get_nodes()) if self.feeder and with_prologue else ()
+        return first + op_names([step.node for step in self.epilogue.steps], self.node)

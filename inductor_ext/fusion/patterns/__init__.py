@@ -1,0 +1,27 @@
+"""Patterns that merge a fusion group with others, or with more of Inductor's kernels."""
+
+from ..merge import Rewrite
+from . import (
+    back_to_back,
+    bias_grad,
+    column_reduction,
+    dequant,
+    gated_mlp,
+    norm,
+    rotary,
+    shared_input,
+    split_heads,
+)
+
+#: Each works on what those before it have left.
+PATTERNS: tuple[Rewrite, ...] = (
+    dequant,
+    split_heads,
+    rotary,
+    norm,
+    gated_mlp,
+    shared_input,
+    back_to_back,
+    column_reduction,
+    bias_grad,
+)

@@ -1,0 +1,76 @@
+"""A gated MLP's two products, of two weights or of one that is split in halves or by turns.
+
+before:  g = x @ wg; u = x @ wu; act(g) * u
+after:   one kernel, whose tiles hold the same columns of both, and which stores neither
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import sympy
+from torch._inductor.scheduler import BaseSchedulerNode
+
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.indexing import Source, place_by_one_read, visits
+from inductor_ext.problem.loop_body import Trace
+from inductor_ext.problem.matrix import simplify
+from inductor_ext.templates import matmul
+from inductor_ext.templates.matmul import Problem
+
+from ..group import Site
+from ..merge import Merger
+from ..schedule import Schedule
+from . import _matmul
+
+NAME = "gate"
+
+
+def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
+    problem = _matmul.single(site)
+    if not problem or site.epilogue.windows or site.epilogue.reduces:
+        return None
+    read = {load.buffer for load in site.epilogue.tile_loads}
+    for other in earlier:
+        if not read & {store.buffer for store in other.epilogue.stores}:
+            continue
+        first = _matmul.single(other)
+        if (
+            first
+            and _matmul.alike(first, problem)
+            and first.size == problem.size
+            and other.epilogue.elementwise
+        ):
+            parts = [*other.epilogue.parts, *site.epilogue.parts]
+            return Merger([other, site], dataclasses.replace(problem, second=first), parts, matmul.WIDENED)
+    readers = [] if site.epilogue.parts else schedule.pointwise_readers(problem.output.buffer)
+    return next(filter(None, (_of_one_weight(site, problem, reader) for reader in readers)), None)
+
+
+def _of_one_weight(site: Site, problem: Problem, reader: BaseSchedulerNode) -> Merger | None:
+    output = problem.output
+    starts = {visit.origin - output.offset for visit in visits(reader.get_nodes(), output.buffer)}
+    half = problem.n / 2
+    if not half.is_Integer or output.stride[2] != 1 or starts not in ({0, half}, {0, 1}):
+        return None
+    start = max(starts)
+    first, second = (_columns(problem, at, half, step=1 if start == half else 2) for at in (0, start))
+    part = place_by_one_read(reader.get_nodes(), first.output)
+    sources = {}
+    for name, index in Trace.of(part.steps).loads:
+        if name == output.buffer:
+            distance = (simplify(index, part.size) - first.output.index).expand()
+            if distance not in starts:
+                raise Refusal("it reads the two halves in different orders")
+            sources[name, index] = Source(second=distance == start)
+    parts = [dataclasses.replace(part, sources=sources)]
+    return Merger([site], dataclasses.replace(first, second=second), parts, matmul.WIDENED, after=[reader])
+
+
+def _columns(problem: Problem, start: int, count: sympy.Expr, step: int) -> Problem:
+    return dataclasses.replace(
+        problem,
+        b=problem.b.columns(start, count, step),
+        output=problem.output.columns(start, count, step),
+        bias=problem.bias and problem.bias.columns(start, count, step),
+        scales=tuple(scale.columns(start, count, step) for scale in problem.scales),
+    )

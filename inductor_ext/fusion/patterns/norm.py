@@ -1,0 +1,64 @@
+"""A LayerNorm or an RMSNorm over the rows of the result, with the residual add before it.
+
+before:  y = x @ w; h = residual + y; norm(h)
+after:   one kernel. A tile holds whole rows, or the programs that share them pool their sums.
+
+The code is Inductor's own for the norm. No statistic is moved past a product, so none loses accuracy.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch._inductor import ir
+from torch._inductor.scheduler import BaseSchedulerNode
+
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.indexing import place
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.templates import matmul
+
+from ..group import Site
+from ..merge import Merger, require_in_step
+from ..schedule import Schedule
+from . import _matmul
+
+NAME = "norm"
+
+
+def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
+    problem = _matmul.single(site)
+    if not problem or site.epilogue.windows:
+        return None
+    readers: dict[BaseSchedulerNode, Matrix] = {}
+    for store in site.epilogue.stores:
+        if matrix := store.as_matrix():
+            readers = dict.fromkeys(schedule.free_readers(store.buffer), matrix) | readers
+    parts, taken = [*site.epilogue.parts], list[BaseSchedulerNode]()
+    # Stock may compute the statistics in one kernel and apply them in another.
+    for reader in sorted(readers, key=schedule.position.__getitem__):
+        if _sums(reader) or {*taken} & {*schedule.sources(reader)}:
+            try:
+                part = place(reader.get_nodes(), readers[reader])
+                kernels = [*site.kernels, *taken, reader]
+                if part.size != problem.output.size or not schedule.can_be_one(kernels):
+                    raise Refusal("it needs more than the rows of the result")
+                require_in_step(problem, [*parts, part], kernels)
+            except Refusal:
+                if not taken:
+                    raise
+                break
+            parts.append(part)
+            taken.append(reader)
+    return Merger([site], problem, parts, matmul.WIDENED, after=taken) if taken else None
+
+
+def _sums(kernel: BaseSchedulerNode) -> bool:
+    """Whether it has reductions, and all are sums or variances in float32."""
+    reductions = [node.node.data for node in kernel.get_nodes() if node.is_reduction()]
+    return bool(reductions) and all(
+        isinstance(reduction, ir.Reduction)
+        and reduction.reduction_type in ("sum", "welford_reduce")
+        and reduction.src_dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and reduction.dtype != torch.float64
+        for reduction in reductions
+    )

@@ -1,0 +1,98 @@
+"""What the lowerings of one graph leave for its scheduler."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+
+from inductor_ext.problem.base import Problem
+from inductor_ext.report import Decision
+from inductor_ext.templates.base import Strategy
+
+from .origins import current_source
+
+#: From a kernel's operands and output, once their strides are final. May raise `Refusal`.
+ProblemFactory = Callable[[Sequence[ir.IRNode], ir.Buffer], Problem]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    op: str
+    summary: str
+    vendor: str
+    """The library that stock calls."""
+    problem: ProblemFactory
+    strategies: Sequence[Strategy]
+    source: str = dataclasses.field(default_factory=current_source)
+
+    @property
+    def convolves(self) -> bool:
+        """Whether it is a convolution, or one of its gradients."""
+        return self.op.startswith("convolution")
+
+
+@dataclasses.dataclass
+class Ledger:
+    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    """By the name of the output buffer."""
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
+    apart: set[str] = dataclasses.field(default_factory=set)
+    """The buffers that stock's scheduler must not fuse, but we may."""
+
+
+_ledgers: "weakref.WeakKeyDictionary[Any, Ledger]" = weakref.WeakKeyDictionary()
+
+
+def _current() -> Ledger:
+    return _ledgers.setdefault(V.graph, Ledger())
+
+
+def take() -> Ledger:
+    """For when stock has fused all that it will."""
+    book = _ledgers.pop(V.graph, Ledger())
+    V.graph.no_fuse_buffer_names -= book.apart
+    return book
+
+
+def keep_apart(name: str) -> None:
+    if name not in V.graph.no_fuse_buffer_names:
+        V.graph.no_fuse_buffer_names.add(name)
+        _current().apart.add(name)
+
+
+def unboxed(value: Any) -> Any:
+    while isinstance(value, ir.MutableBox):
+        value = value.data
+    return value
+
+
+def follows_an_entry(x: ir.IRNode, steps: int = 2) -> bool:
+    """Whether it is pointwise code on the result of an entered op, at most so many buffers on."""
+    x = unboxed(x)
+    code = x.data if isinstance(x, ir.ComputedBuffer) else x
+    if not (steps and isinstance(code, ir.Pointwise)):
+        return False
+    reads = (V.graph.get_buffer(name) for name in code.get_read_names())
+    return any(
+        read.get_name() in _current().entries or follows_an_entry(read, steps - 1)
+        for read in reads
+        if list(read.get_size()) == list(code.get_size())
+    )
+
+
+def enter(result: Any, entry: Entry) -> None:
+    """Have the kernel that stock lowered to `result` race against the entry's strategies."""
+    result = unboxed(result)
+    if isinstance(result, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TemplateBuffer):
+        # One lowering may hand its op on to another. The inner one knows what the kernel computes.
+        _current().entries.setdefault(result.get_name(), entry)
+    else:
+        leave_to_stock(entry.op, entry.summary, "stock rewrites it into other ops")
+
+
+def leave_to_stock(op: str, summary: str, reason: str) -> None:
+    decision = Decision(op, summary, winner="stock", ours=False, reason=reason, source=current_source())
+    _current().decisions.append(decision)

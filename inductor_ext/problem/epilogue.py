@@ -1,0 +1,164 @@
+"""The pointwise code that runs on a template's result, and what it reads and writes."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import sympy
+from torch._inductor.virtualized import V
+
+from inductor_ext._sizes import hint
+
+from .indexing import Part
+from .loop_body import Step, Trace
+from .matrix import COLS, COORDINATES, ROWS, Matrix, simplify
+from .partial_sums import ColumnSum
+from .tensor import TMA_ALIGNMENT, is_multiple
+
+_FREE = frozenset({"constant", "to_dtype", "to_dtype_bitcast", "abs", "neg", "load", "store", "masked"})
+# Library functions take many instructions. Anything not named here counts as one.
+_DEAR = dict.fromkeys(("erf", "erfc", "tanh", "log", "log1p", "expm1", "sin", "cos", "pow", "lgamma"), 20) | {
+    "inline_asm_elementwise": 2, "truediv": 6, "exp": 6, "sigmoid": 10, "sqrt": 6, "rand": 80, "randn": 120,
+    "reduction": 2,
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    buffer: str
+    index: sympy.Expr
+    size: tuple[sympy.Expr, ...]
+    """Of the window in which it happens."""
+    masked: bool = False
+    """Whether the window may begin or end inside a tile."""
+
+    @property
+    def itemsize(self) -> int:
+        return V.graph.get_dtype(self.buffer).itemsize
+
+    @property
+    def scatters(self) -> bool:
+        """Whether neighbouring columns lie apart in memory."""
+        first, second = (self.index.subs({**dict.fromkeys(COORDINATES, 0), COLS: col}) for col in (0, 1))
+        return second - first not in (-1, 0, 1)
+
+    def as_matrix(self) -> Matrix | None:
+        dtype, index = V.graph.get_dtype(self.buffer), sympy.expand(self.index)
+        offset = index.subs(dict.fromkeys(COORDINATES, 0))
+        matrix = Matrix(self.buffer, dtype, offset, self.size, tuple(map(index.coeff, COORDINATES)))
+        affine = not any(step.has(*COORDINATES) for step in matrix.stride)
+        return matrix if affine and sympy.expand(matrix.index - index) == 0 else None
+
+    def as_tma_matrix(self) -> Matrix | None:
+        """If it is a row-major matrix that TMA can write."""
+        usable = (
+            (matrix := self.as_matrix())
+            and not self.masked
+            and matrix.dtype.is_floating_point
+            and self.itemsize in (2, 4)
+            and matrix.stride[2] == 1
+            and is_multiple(matrix.size[2] * self.itemsize, TMA_ALIGNMENT)
+            and not matrix.why_not_tma()
+        )
+        return matrix if usable else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    output: Matrix
+    parts: tuple[Part, ...]
+    loads: tuple[Access, ...]
+    stores: tuple[Access, ...]
+    """The plain result is among them if anything else needs it. The slots of `sums` are not."""
+    instructions: float
+    """A rough count for one element."""
+
+    @staticmethod
+    def of(
+        output: Matrix, parts: Sequence[Part], unneeded: Sequence[str], second: Matrix | None = None
+    ) -> "Epilogue":
+        """`unneeded` names the buffers that nothing reads but these parts. They may read a `second` too."""
+        loads: list[Access] = []
+        results = [matrix for _, matrix in output.pieces] + ([second] if second else [])
+        stores, instructions = [Access(matrix.buffer, matrix.index, matrix.size) for matrix in results], 0.0
+        for part in parts:
+            trace = Trace.of(part.steps)
+            for found, accesses in ((trace.loads, loads), (trace.stores.items(), stores)):
+                accesses += [
+                    Access(name, simplify(i, part.size), part.size, part.masked) for name, i in found
+                ]
+            count = sum(_DEAR.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
+            instructions += count * _share(part.size, output)
+        written = {store.buffer for store in stores}
+        slots = {name for part in parts for column_sum in part.sums for name in column_sum.buffers}
+        return Epilogue(
+            output,
+            tuple(parts),
+            tuple(dict.fromkeys(load for load in loads if load.buffer not in written)),
+            tuple(store for store in stores if store.buffer not in slots.union(unneeded)),
+            instructions,
+        )
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for part in self.parts for step in part.steps]
+
+    @property
+    def tile_loads(self) -> list[Access]:
+        """The loads of a whole tile, and not just of a row, a column or a scalar."""
+        return [load for load in self.loads if load.index.has(ROWS) and load.index.has(COLS)]
+
+    @functools.cached_property
+    def bytes_per_element(self) -> float:
+        stores = [store for store in self.stores if store.index.has(COLS) or not self.reduces]
+        return sum(a.itemsize * _share(a.size, self.output) for a in (*self.tile_loads, *stores))
+
+    @functools.cached_property
+    def scattered_per_element(self) -> float:
+        """Loads and stores that do not run along the rows."""
+        return sum(_share(a.size, self.output) for a in (*self.tile_loads, *self.stores) if a.scatters)
+
+    @functools.cached_property
+    def tma_stores(self) -> dict[str, Matrix]:
+        names = [store.buffer for store in self.stores]
+        found = {s.buffer: s.as_tma_matrix() for s in self.stores if names.count(s.buffer) == 1}
+        return {name: matrix for name, matrix in found.items() if matrix is not None}
+
+    @property
+    def windows(self) -> list[Part]:
+        """The parts that cover only some columns."""
+        return [part for part in self.parts if part.size != self.output.size]
+
+    @property
+    def reduces(self) -> bool:
+        """Whether it sums along the rows of the result."""
+        return any(step.node.is_reduction() for part in self.parts if not part.sums for step in part.steps)
+
+    @property
+    def sums(self) -> list[ColumnSum]:
+        return [column_sum for part in self.parts for column_sum in part.sums]
+
+    @property
+    def running_sums(self) -> int:
+        """How many values a thread keeps of `sums` for each of its columns."""
+        return sum(len(column_sum.buffers) for column_sum in self.sums)
+
+    @property
+    def reach(self) -> int:
+        """The width of the runs of columns that read each other."""
+        return max((2 * source.partner for part in self.parts for source in part.sources.values()), default=0)
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether it treats all columns alike, and each by itself."""
+        return not (self.windows or self.reduces or self.sums or self.reach)
+
+    def suits(self, width: int) -> bool:
+        """Whether no tile of this width straddles the edge of a window, a piece or a run."""
+        edges = [start for start, _ in self.output.pieces]
+        edges += [edge for part in self.windows if not part.masked for edge in (part.start, part.size[2])]
+        return width >= self.reach and all(edge % width == 0 for edge in edges)
+
+
+def _share(window: Sequence[sympy.Expr], output: Matrix) -> float:
+    return hint(window[2]) / hint(output.size[2])

@@ -1,0 +1,215 @@
+"""Puts pointwise code into the coordinates of the result that it reads.
+
+Inductor indexes an epilogue by one flat number. Indexing it by (batch, row, column) shows what each
+access really depends on: a per-column operand is loaded and worked on as one row, and an output that is
+a plain matrix can be stored by TMA. It also lets the code walk the result in any order, or only some of
+its columns, so that code behind a view, a transpose or a split fuses.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import sympy
+from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from inductor_ext._failure import Refusal
+
+from .loop_body import Step, Trace
+from .matrix import COLS, COORDINATES, Matrix, simplify, within
+from .partial_sums import ColumnSum
+from .tensor import equal, is_multiple
+
+# Candidates are timed on random data, on which these could fault or assert. A fault ends the process.
+_DATA_DEPENDENT = frozenset({"indirect_indexing", "check_bounds", "bucketize", "device_assert_async"})
+TILE_ALIGNMENT = 64  # every strategy has a tile whose width divides this
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where a read finds its value among a tile's results."""
+
+    second: bool = False
+    """In the second product."""
+    partner: int = 0
+    """In the column whose number differs in this bit."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One of stock's kernels, on a window of the result. Its `cols` count from `start`."""
+
+    steps: tuple[Step, ...]
+    start: int
+    size: tuple[sympy.Expr, ...]
+    """(batch, rows, cols)"""
+    sources: Mapping[tuple[str, sympy.Expr], Source] = dataclasses.field(default_factory=dict)
+    """By buffer and index, if it reads the result in more than one place."""
+    masked: bool = False
+    """Whether the window may begin or end inside a tile."""
+    sums: tuple[ColumnSum, ...] = ()
+    """If it has these, they are all its reductions. Otherwise those run along the rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """A node's access to a buffer."""
+
+    loops: tuple[sympy.Symbol, ...]
+    sizes: tuple[sympy.Expr, ...]
+    index: sympy.Expr
+
+    @property
+    def origin(self) -> sympy.Expr:
+        return self.index.subs(dict.fromkeys(self.loops, 0))
+
+
+def visits(nodes: Sequence[SchedulerNode], buffer: str) -> Iterator[Visit]:
+    if any(free_unbacked_symbols(_sizes(node)) for node in nodes):
+        raise Refusal("a size depends on the data")
+    for node in nodes:
+        if any(dep.name == buffer for dep in node.read_writes.reads_and_writes()):
+            sizes = _sizes(node)
+            loops = sympy.symbols(f"loop:{len(sizes)}", integer=True, nonnegative=True)
+            trace = Trace.of([Step(node, loops)])
+            for index in dict.fromkeys(
+                i for name, i in (*trace.loads, *trace.stores.items()) if name == buffer
+            ):
+                yield Visit(loops, sizes, sympy.expand(within(index, loops, sizes)))
+
+
+def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_ALIGNMENT) -> Part:
+    """Raises `Refusal` unless the nodes visit each element of a window once, all in the same order.
+
+    They either read `output`, as an epilogue does, or write it, as a prologue does.
+    """
+    visit = next(visits(nodes, output.buffer))
+    deps = [dep for node in nodes for dep in node.read_writes.reads_and_writes() if dep.name == output.buffer]
+    orders = {dep.normalize() if isinstance(dep, MemoryDep) else dep for dep in deps}
+    if sum(not isinstance(order, WeakDep) for order in orders) != 1:  # a weak one only keeps an order in time
+        raise Refusal("it reads the result in more than one order")
+    window = _window(visit.origin, sympy.prod(visit.sizes), output, alignment)
+    start, steps = int(window.offset - output.offset), _steps(nodes, visit, window)
+    masked = window.size != output.size and any(edge % TILE_ALIGNMENT for edge in (start, window.size[2]))
+    return Part(steps, start, window.size, masked=masked)
+
+
+def place_by_one_read(nodes: Sequence[SchedulerNode], output: Matrix) -> Part:
+    """One of their reads must visit each element once. The caller accounts for the others."""
+    for visit in visits(nodes, output.buffer):
+        with contextlib.suppress(Refusal):
+            return Part(_steps(nodes, visit, output), 0, output.size)
+    raise Refusal("it does not read each element of the result exactly once")
+
+
+def _sizes(node: SchedulerNode) -> tuple[sympy.Expr, ...]:
+    kept, reduced = node.get_ranges()
+    return (*kept, *reduced)
+
+
+def _steps(nodes: Sequence[SchedulerNode], visit: Visit, window: Matrix) -> tuple[Step, ...]:
+    # Inductor fused these nodes on the understanding that they count through their elements in step.
+    digits = list(zip(_invert(visit.index, visit.loops, visit.sizes, window), visit.sizes, strict=True))[::-1]
+    steps = tuple(_step(node, digits, window) for node in nodes)
+    require_safe(steps)
+    return steps
+
+
+def require_safe(steps: Sequence[Step]) -> None:
+    if unsafe := _DATA_DEPENDENT.intersection(Trace.of(steps).ops):
+        raise Refusal(f"it depends on the data in a way that cannot be timed safely ({min(unsafe)})")
+
+
+def counted_by(nodes: Sequence[SchedulerNode], digits: "_Digits") -> tuple[Step, ...]:
+    """The nodes' steps, given the number of the element that they are at."""
+    return tuple(Step(node, tuple(_regroup(digits, _sizes(node)[::-1])[::-1])) for node in nodes)
+
+
+def _step(node: SchedulerNode, digits: "_Digits", window: Matrix) -> Step:
+    sizes, kept = _sizes(node), len(node.get_ranges()[0])
+    # A node that follows a reduction may have one element for each row.
+    per_row = not equal(sympy.prod(sizes), sympy.prod(size for _, size in digits))
+    indices = _regroup(digits, [*sizes, *[window.size[2]] * per_row][::-1])[::-1]
+    if per_row or node.is_reduction():
+        free = [simplify(index, window.size).free_symbols & {*COORDINATES} for index in indices]
+        if any(COLS in symbols for symbols in free[:kept]) or any(s - {COLS} for s in free[kept:]):
+            raise Refusal("it reduces something other than the rows of the result")
+    return Step(node, tuple(indices[: len(sizes)]))
+
+
+def _window(origin: sympy.Expr, elements: sympy.Expr, output: Matrix, alignment: int) -> Matrix:
+    """The columns that start at address `origin` and hold `elements`, if they are so aligned."""
+    batches, rows, cols = output.size
+    start, width = (
+        origin - output.offset,
+        sympy.cancel(V.graph.sizevars.simplify(elements) / (batches * rows)),
+    )
+    static = all(value.is_Integer for value in (start, width, cols)) and output.stride[2] == 1
+    if static and 0 <= start <= cols - width and start % alignment == width % alignment == 0:
+        return output.columns(start, width)
+    return output
+
+
+def _invert(
+    read: sympy.Expr, loops: Sequence[sympy.Symbol], sizes: Sequence[sympy.Expr], output: Matrix
+) -> list[sympy.Expr]:
+    """The values of the `loops` at which `read` is the address of element (batch, rows, cols)."""
+    refusal = Refusal("it does not read each element of the result exactly once")
+    unsolved = {loop: (read.coeff(loop), size) for loop, size in zip(loops, sizes, strict=True) if size != 1}
+    if sympy.expand(read - output.offset - sum(loop * stride for loop, (stride, _) in unsolved.items())) != 0:
+        raise refusal
+    solved = dict.fromkeys(loops, sympy.S.Zero)
+    for stride, digits in _dense_runs(output):
+        end = stride * sympy.prod(size for _, size in digits)
+        chain = {}
+        while not equal(stride, end):
+            loop = next((loop for loop, (step, _) in unsolved.items() if equal(step, stride)), None)
+            if loop is None:
+                raise refusal
+            chain[loop] = unsolved.pop(loop)[1]
+            stride *= chain[loop]
+        solved.update(zip(chain, _regroup(digits, list(chain.values())), strict=True))
+    if unsolved:
+        raise refusal
+    return list(solved.values())
+
+
+#: A number in mixed radix, as (digit, radix) from the least significant digit up.
+_Digits = list[tuple[sympy.Expr, sympy.Expr]]
+
+
+def _dense_runs(output: Matrix) -> list[tuple[sympy.Expr, _Digits]]:
+    """The output's dimensions, joined wherever one ends where the next begins, each with its stride."""
+    dimensions = [d for d in zip(output.stride, COORDINATES, output.size, strict=True) if d[2] != 1]
+    dimensions.sort(key=lambda dimension: V.graph.sizevars.optimization_hint(dimension[0]))
+    if any(stride == 0 for stride, _, _ in dimensions):
+        raise Refusal("it is broadcast")
+    runs: list[tuple[sympy.Expr, _Digits]] = []
+    end = sympy.S.Zero
+    for stride, coordinate, size in dimensions:
+        if not equal(stride, end):
+            runs.append((stride, []))
+        runs[-1][1].append((coordinate, size))
+        end = stride * size
+    return runs
+
+
+def _regroup(digits: _Digits, radices: Sequence[sympy.Expr]) -> list[sympy.Expr]:
+    """The same number in other radices. Digits are merged only where they must be, to keep them simple."""
+    result, pending = [], list(digits)
+    value, span = sympy.S.Zero, sympy.S.One
+    for radix in radices:
+        while pending and not (equal(span, radix) or is_multiple(span, radix)):
+            digit, size = pending.pop(0)
+            value, span = value + span * digit, span * size
+        if equal(span, radix):
+            result.append(value)
+            value, span = sympy.S.Zero, sympy.S.One
+        else:
+            result.append(ModularIndexing(value, 1, radix))
+            value, span = FloorDiv(value, radix), FloorDiv(span, radix)
+    return result

@@ -1,0 +1,44 @@
+"""Sums down the columns of a result, such as a bias's gradient or a batch norm's statistics.
+
+Stock splits such a sum: a first stage leaves a partial result for each run of rows in a slot, and a second
+adds up the slots. Only the total counts, so our kernels share the rows among the slots as suits them.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import sympy
+from torch._inductor.scheduler import SchedulerNode
+
+from .dtypes import HALVES
+from .matrix import BATCH, COLS, ROWS, Matrix
+
+# Inductor takes any name that starts with an s for a size.
+SLOT = sympy.Symbol("nth_slot", integer=True, nonnegative=True)
+
+# Stock masks the rows of a first stage unless they fill the slots evenly.
+_MASKING = {"index_expr", "constant", "lt", "masked"}
+_PLAIN_SUM = {"load", "to_dtype", "reduction", "store_reduction", "output", *_MASKING}
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnSum:
+    buffers: tuple[str, ...]
+    """One for a sum. For a variance: the means, the squares about them and the counts."""
+    indices: tuple[sympy.Expr, ...]
+    """Into each, by slot and column."""
+    slots: int
+
+    def by_row(self, result: Matrix) -> sympy.Expr:
+        """The index of a sum whose columns are the rows of this result."""
+        return self.indices[0].subs(COLS, ROWS if result.size[0] == 1 else BATCH * result.size[1] + ROWS)
+
+
+def fewest_slots(sums: Sequence[ColumnSum]) -> int:
+    return min(column_sum.slots for column_sum in sums)
+
+
+def sums_16_bit_values(node: SchedulerNode, product: Matrix) -> bool:
+    """Only the product is rounded. What is computed from it stays in float32, whatever its dtype."""
+    reads = {read.name for read in node.read_writes.reads}
+    return product.dtype in HALVES and reads == {product.buffer} and node._body.op_counts.keys() <= _PLAIN_SUM

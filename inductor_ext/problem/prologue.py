@@ -1,0 +1,28 @@
+"""Pointwise code that computes a template's first operand, run on each block as it is loaded."""
+
+import dataclasses
+import functools
+
+from .epilogue import Epilogue
+from .indexing import Part
+from .matrix import Matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Prologue:
+    operand: Matrix
+    """What the code would write. Its columns are the product's K."""
+    part: Part
+    source: Matrix | None = None
+    """A product that the template computes first, and the code reads."""
+
+    @property
+    def buffers(self) -> set[str]:
+        """Those that never reach memory."""
+        written = {name for step in self.part.steps for name in step.node.get_buffer_names()}
+        return written | ({self.source.buffer} if self.source else set())
+
+    @functools.cached_property
+    def work(self) -> Epilogue:
+        """What it reads and computes."""
+        return Epilogue.of(self.source or self.operand, [self.part], unneeded=[])

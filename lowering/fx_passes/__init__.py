@@ -1,0 +1,1 @@
+"""Rewrites of the FX graph before it is lowered."""

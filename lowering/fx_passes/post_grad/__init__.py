@@ -1,0 +1,1 @@
+"""Patterns over the graph of ATen ops."""

@@ -1,0 +1,94 @@
+"""Forms of an attention mask that mean the same and cost less."""
+
+import logging
+import math
+import operator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from . import constants
+from ._graph import example
+from .updates import Updates
+
+log = logging.getLogger(__name__)
+
+_HIDDEN = -1e30  # added to any score, it leaves a weight of 0
+_ABSORBS = -(2.0**30)  # added to a score in float32, it leaves nothing of the score
+_LOWEST = -(2.0**40)  # does so too, and the fused kernels can scale it exactly
+
+
+def simplest(mask: Node, queries: int, keys: int, updates: Updates) -> Node | bool:
+    """True for a constant mask that is causal, and False for one that hides nothing.
+
+    Otherwise a mask: where a padding mask was only spread over the queries, the one that it was made from.
+    """
+    if (values := _constant(mask, updates)) is None:
+        source = _before_spreading(mask, updates)
+        size = example(source).shape
+        narrower = len(size) == 4 and all(isinstance(n, int) for n in size[2:]) and size[2:] == (1, keys)
+        return source if narrower and queries > 1 and is_dense_along_keys(example(source)) else mask
+    with unset_fake_temporarily():
+        seen, hidden = (
+            (values, ~values) if values.dtype == torch.bool else (values == 0, values.float() <= _HIDDEN)
+        )
+        if seen.all():
+            return False
+        past = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril_()
+        return True if queries == keys and seen.where(past, hidden).all() else mask
+
+
+def _constant(node: Node, updates: Updates) -> torch.Tensor | None:
+    try:
+        values = constants.value(node, updates)
+    except Exception as reason:  # a refusal, or code that runs only on a GPU
+        log.debug("%s is not taken for a constant: %s", node, reason)
+        return None
+    with unset_fake_temporarily():
+        return values[_without_repeats(values)]
+
+
+def _before_spreading(mask: Node, updates: Updates) -> Node:
+    """Past `expand`, and past an `&` with a constant that is true everywhere."""
+    operands = [operand for operand in mask.args if isinstance(example(operand), torch.Tensor)]
+    expands, ands = mask.op == "call_method" and mask.target == "expand", mask.target is operator.and_
+    if not ((expands or ands) and all(map(updates.keeps_its_values, (mask, *operands)))):
+        return mask
+    if expands:
+        return _before_spreading(operands[0], updates)
+    if [example(operand).dtype for operand in operands] == [torch.bool] * 2:
+        for first, second in (operands, operands[::-1]):
+            with unset_fake_temporarily():
+                if (values := _constant(first, updates)) is not None and values.all():
+                    return _before_spreading(second, updates)
+    return mask
+
+
+def is_dense_along_keys(mask: torch.Tensor) -> bool:
+    """No fused kernel takes any other."""
+    return mask.dim() > 0 and statically_known_true(mask.stride(-1) == 1)
+
+
+def for_fused_kernels(mask: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """A copy of a tensor or a proxy, in the one form that every fused kernel reads.
+
+    That has four dimensions, since Inductor keeps the strides of no other, and the dtype of the query.
+
+    Where a query sees no key, the plain kernel gives zeros for False and for -inf. For very low numbers it
+    gives the mean of the values of the keys with the highest. cuDNN does the same only in this form.
+    """
+    mask = mask[(*[None] * (4 - like.dim()), *_without_repeats(like)[:-1], slice(None))]
+    if like.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf)
+    mask = mask.to(dtype)
+    if like.dtype != torch.bool and torch.finfo(dtype).min < _ABSORBS:
+        highest = (mask == mask.amax(-1, keepdim=True)) & ~mask.isneginf()
+        mask = torch.where(mask <= _ABSORBS, torch.where(highest, _LOWEST, -math.inf).to(dtype), mask)
+    return mask.clone(memory_format=torch.contiguous_format)
+
+
+def _without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(slice(1 if statically_known_true(step == 0) else None) for step in tensor.stride())

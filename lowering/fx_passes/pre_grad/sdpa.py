@@ -1,0 +1,180 @@
+"""Calls of `scaled_dot_product_attention` are put into the form that its fastest kernels take.
+
+before:  sdpa(q, k, v, mask), where the mask is made from `arange`, and is causal or hides nothing
+after:   sdpa(q, k, v, is_causal=...), which reads no mask and skips the hidden blocks
+
+`masks` has the other forms. This works on Dynamo's graph, since PyTorch picks the kernel as it traces that.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from inductor_ext.lowering.layout import strided_reads
+from inductor_ext.problem.dtypes import HALVES
+
+from . import _graph, masks
+from ._graph import example
+from .updates import Updates
+
+_OPERANDS = ("query", "key", "value")
+_PARAMETERS = (*_OPERANDS, "attn_mask", "dropout_p", "is_causal")
+_BY_TOKEN = [0, 2, 1, 3]  # the order in memory in which the heads of a token lie side by side
+# The fused kernels scale after they hide a key with -inf, so the scale must be a positive float32.
+_SCALES = 2.0**-64, 2.0**16
+_RESHAPES = ("view", "reshape", "flatten", torch.reshape, torch.flatten)
+_PRODUCTS = (F.linear, torch.matmul, operator.matmul, torch.addmm, torch.mm)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Change:
+    arguments: dict[str, Any]
+    copies_mask: bool = False
+    reorders_query: bool = False
+
+    def of(self, call: dict[str, Any], tensors: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+        """The new operands. `tensors` is `call` with proxies or fake tensors in place of nodes."""
+        new = {"query": _laid_out(tensors["query"], _BY_TOKEN)} if self.reorders_query else {}
+        if self.copies_mask:
+            new["attn_mask"] = masks.for_fused_kernels(
+                tensors["attn_mask"], example(call["attn_mask"]), dtype
+            )
+        return new
+
+
+def rewrite(graph: Graph) -> bool:
+    calls = list(_graph.inference_calls(graph, F.scaled_dot_product_attention, _PARAMETERS))
+    if not calls:
+        return False
+    updates = Updates(graph)
+    simplest = functools.cache(functools.partial(masks.simplest, updates=updates))  # layers share their mask
+    # Inside `sdpa_kernel` other kernels are allowed than we see now.
+    can_try = not any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in graph.nodes)
+    # All are planned before any is made, since the new nodes have no examples.
+    changes = {
+        node: change
+        for node, call in calls
+        if _applies(node, call, updates) and (change := _plan(node, call, simplest, can_try)) != _Change({})
+    }
+    copies: dict[tuple[Node, torch.dtype], Node] = {}
+    for node, change in changes.items():
+        mask: Any = _graph.arguments(node, _PARAMETERS).get("attn_mask")
+        shared = mask, example(node).dtype
+        if change.copies_mask and shared in copies:
+            change = _Change({"attn_mask": copies[shared]}, reorders_query=change.reorders_query)
+        _apply(change, node)
+        if change.copies_mask and updates.keeps_its_values(mask):
+            copies[shared] = node.kwargs["attn_mask"]
+    return bool(changes)
+
+
+def _applies(node: Node, call: dict[str, Any], updates: Updates) -> bool:
+    """Any change may bring another kernel, and cuDNN does not check that it can read its operands."""
+    scale = call.get("scale")
+    return (
+        all(map(updates.keeps_its_form, (node, *node.all_input_nodes)))
+        and all(strided_reads.attention_can_read(example(call[name])) for name in _OPERANDS)
+        and example(node).dtype in HALVES  # in float32 the fused kernels round otherwise than the plain one
+        and torch._prims_common.is_non_overlapping_and_dense_or_false(example(node))
+        and not call.get("dropout_p")
+        and (scale is None or _SCALES[0] <= scale <= _SCALES[1])
+    )
+
+
+def _plan(node: Node, call: dict[str, Any], simplest: Callable[..., Node | bool], can_try: bool) -> _Change:
+    change = _Change({})
+    if (mask := call.get("attn_mask")) is not None and not call.get("is_causal"):
+        sizes = [example(call[name]).shape[2] for name in ("query", "key")]
+        simple = simplest(mask, *sizes) if all(isinstance(size, int) for size in sizes) else mask
+        if isinstance(simple, bool):
+            change = _Change({"attn_mask": None, "is_causal": simple})
+        elif masks.is_dense_along_keys(example(mask)):
+            change = _Change({"attn_mask": simple} if simple is not mask else {})
+        elif can_try and _can_copy_mask(node, call) and _try(_Change({}, True), node, call) is not None:
+            change = _Change({}, copies_mask=True)
+    if can_try and _only_a_product_reads_the_joined_heads(node, call):
+        # cuDNN lays out its result like the query, and the heads would then be joined by a copy.
+        reordered = dataclasses.replace(change, reorders_query=True)
+        if _try(change, node, call) not in (None, _BY_TOKEN) and _try(reordered, node, call) == _BY_TOKEN:
+            return reordered
+    return change
+
+
+def _can_copy_mask(node: Node, call: dict[str, Any]) -> bool:
+    """It must have a column for each key, and a dtype that loses nothing as the query's."""
+    mask, keys = example(call["attn_mask"]), example(call["key"]).shape[2]
+    with _graph.trying(node, lambda *_: None):
+        is_cast_anyway = torch.is_autocast_enabled(mask.device.type)
+    return (
+        2 <= mask.dim() <= 4
+        and statically_known_true(mask.shape[-1] == keys)
+        and statically_known_true(keys > 1)
+        and (mask.dtype in (torch.bool, example(node).dtype) or (is_cast_anyway and mask.itemsize <= 4))
+    )
+
+
+def _try(change: _Change, node: Node, call: dict[str, Any]) -> list[int] | None:
+    """The order in memory of the result that a fused kernel would give. None if none would run."""
+    ops: list[str] = []
+    with _graph.trying(node, lambda op, *_: ops.append(op.name())):
+        tensors = dict(_graph.stand_ins(call | change.arguments))
+        result = F.scaled_dot_product_attention(**tensors | change.of(call, tensors, example(node).dtype))
+        return _order(result) if any("_scaled_dot_product" in op for op in ops) else None
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    return list(torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)[0])
+
+
+def _joined(node: Node) -> Node | None:
+    """Its `.transpose(1, 2).contiguous()`, if that is its only use. This hides its strides."""
+    swaps = all(user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1)) for user in node.users)
+    copies = [last for user in node.users for last in user.users]
+    # Two such copies would become one tensor, and an update of either would show in both.
+    plain = len(copies) == 1 and copies[0].target == "contiguous" and len(copies[0].args) == 1
+    return copies[0] if swaps and plain and not copies[0].kwargs else None
+
+
+def _only_a_product_reads_the_joined_heads(node: Node, call: dict[str, Any]) -> bool:
+    """Then stock joins them by a kernel of its own, and at worst the query's copy takes its place.
+
+    Pointwise code would read the heads where they are, for nothing.
+    """
+
+    def multiplied(value: Node) -> bool:
+        return all(
+            multiplied(user) if user.target in (*_RESHAPES, "contiguous") else user.target in _PRODUCTS
+            for user in value.users
+        )
+
+    joined, widths = _joined(node), [example(call[name]).shape[3] for name in ("query", "value")]
+    no_larger = statically_known_true(widths[0] <= widths[1])
+    return joined is not None and multiplied(joined) and no_larger
+
+
+def _apply(change: _Change, node: Node) -> None:
+    graph, readers = node.graph, list(node.users)
+    call = _graph.arguments(node, _PARAMETERS) | change.arguments
+    with graph.inserting_before(node):
+        proxies = {name: Proxy(value) for name, value in call.items() if isinstance(value, Node)}
+        new = {name: proxy.node for name, proxy in change.of(call, proxies, example(node).dtype).items()}
+    # Another kernel may give other strides, which the code after it must not see.
+    if not _joined(node):
+        with graph.inserting_before(node.next):
+            restored = _laid_out(Proxy(node), _order(example(node))).node
+        restored.meta = dict(node.meta)
+        for reader in readers:
+            reader.replace_input_with(node, restored)
+    node.args, node.kwargs = (), call | new
+
+
+def _laid_out(x: Any, order: Sequence[int]) -> Any:
+    """The same tensor or proxy, with its dimensions in this order in memory."""
+    return x.permute(*order).contiguous().permute(*map(order.index, range(len(order))))

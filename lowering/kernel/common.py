@@ -1,0 +1,48 @@
+"""What the lowerings of ops with templates share."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+
+from inductor_ext import _target
+from inductor_ext._failure import Refusal
+from inductor_ext.problem.device import Device
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def untuned_if_forced() -> contextlib.AbstractContextManager[Any]:
+    """Under force, stock's own templates would be tuned only to be thrown away."""
+    return inductor_config.patch(
+        {"max_autotune": False, "max_autotune_gemm": False} if _target.forced() else {}
+    )
+
+
+def summary(a: ir.IRNode, b: ir.IRNode) -> str:
+    """Of a product, for the report."""
+    sizes = [*a.get_size()[:-1], b.get_size()[-1], a.get_size()[-1]]
+    return f"{'x'.join(map(str, sizes))} {str(a.get_dtype()).removeprefix('torch.')}"
+
+
+def device_for(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Device:
+    """Raises `Refusal` unless the templates take these dtypes on it."""
+    dtype = output.get_dtype()
+    if any(x.get_dtype() != dtype or x.get_device() != output.get_device() for x in inputs):
+        raise Refusal("the operands and the result differ in dtype or device")
+    if dtype not in _DTYPES:
+        raise Refusal(f"no template takes {dtype}")
+    device = Device.of(output.get_device())
+    if dtype == torch.bfloat16 and device.capability < (8, 0):
+        raise Refusal("bfloat16 needs sm_80 or later")
+    return device
+
+
+def takes_tf32(output: ir.Buffer, device: Device, precision: str) -> bool:
+    if output.get_dtype() == torch.float32 and precision not in ("none", "ieee", "tf32"):
+        raise Refusal(f"no template computes float32 as {precision!r}")
+    able = output.get_device().type == "cuda" and device.capability >= (8, 0)
+    return able and precision == "tf32" and output.get_dtype() == torch.float32

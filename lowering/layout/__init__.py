@@ -1,0 +1,1 @@
+"""Lowerings that change where, or in which order, a tensor is stored."""

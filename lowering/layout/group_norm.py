@@ -1,0 +1,99 @@
+"""Group norm on large channels-last tensors of 16 bits, as it stands between the convolutions of a U-Net.
+
+There stock's kernels gather a few channels from every pixel, and divide for every element in both passes.
+Ours read whole pixels: the first pass only adds and multiplies, and the second is one multiply-add, as in
+eager. Two small kernels come between them, which only a large tensor repays.
+
+Ours is slower if either side has its channels first, and the layouts are known only when the op is lowered.
+So it is kept whole until then, and either decomposition is traced and lowered in its place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._inductor import ir
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor.lowering import process_subgraph_nodes
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
+
+from inductor_ext import _target
+from inductor_ext.problem.dtypes import HALVES
+
+from . import _users
+
+_OP = torch.ops.aten.native_group_norm.default
+
+_LEAST_ELEMENTS = 1 << 24
+# Rows of pixels are summed about their first value. Cancellation loses at most a factor of a run's length.
+_SHORTEST_RUN, _BEST_RUN, _LONGEST_RUN = 32, 256, 1024
+
+
+def _rows_in_a_run(size: Sequence[int]) -> int:
+    return max(rows for rows in range(1, max(1, _BEST_RUN // size[3]) + 1) if size[2] % rows == 0)
+
+
+def _suits(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> bool:
+    """A graph with gradients needs the parts early, to choose which of them to save."""
+    if not _target.takes_rules(x.device) or torch.is_grad_enabled() or x.dtype not in HALVES or x.dim() != 4:
+        return False
+    return (
+        all(isinstance(size, int | float) for size in (*x.shape, *sizes))
+        and all(parameter is None or parameter.dtype == x.dtype for parameter in (weight, bias))
+        and x.numel() >= _LEAST_ELEMENTS
+        and _SHORTEST_RUN <= _rows_in_a_run(x.shape) * x.shape[3] <= _LONGEST_RUN
+    )
+
+
+def _by_runs(
+    x: torch.Tensor, weight: Any, bias: Any, images: int, channels: int, pixels: int, groups: int, eps: float
+) -> tuple[torch.Tensor, ...]:
+    # Joining dimensions would leave divisions in the addresses.
+    runs = x.unflatten(2, (-1, _rows_in_a_run(x.shape)))
+    pivot = runs[..., :1, :1].float()
+    # Two differences, because Inductor would store one that had two readers.
+    drift = (runs - pivot).mean((3, 4), keepdim=True)
+    within = ((pivot - runs).square().mean((3, 4), keepdim=True) - drift * drift).clamp_min(0)
+    between, mean = torch.var_mean((pivot + drift).reshape(images, groups, -1), -1, correction=0)
+    rstd = torch.rsqrt(between + within.reshape(images, groups, -1).mean(-1) + eps)
+
+    def for_each_channel(values: torch.Tensor) -> torch.Tensor:
+        return values[..., None].expand(-1, -1, channels // groups).reshape(images, channels)
+
+    def stored(values: torch.Tensor) -> torch.Tensor:
+        return force_stride_order(values, (channels, 1))[..., None, None]
+
+    scale = for_each_channel(rstd) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - for_each_channel(mean) * scale
+    return (x * stored(scale) + stored(shift)).to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype)
+
+
+def _reads_channels_last(x: ir.TensorBox) -> bool:
+    def innermost(buffer: Any) -> int:
+        if isinstance(buffer, ir.ComputedBuffer) and isinstance(buffer.layout, ir.FlexibleLayout):
+            return (buffer.get_fill_order() or [-1])[0]
+        return 1 if buffer.get_stride()[1] == 1 else -1
+
+    buffers = map(V.graph.get_buffer, x.get_read_names())
+    whole = [buffer for buffer in buffers if list(buffer.get_size()) == list(x.get_size())]
+    return bool(whole) and all(innermost(buffer) == 1 for buffer in whole)
+
+
+def _lower(stock: Callable[..., Any], x: ir.TensorBox, weight: Any, bias: Any, *sizes: Any) -> Any:
+    suits = _reads_channels_last(x) and _users.feeds_channels_last(V.graph.current_node)
+    decompose = _by_runs if suits else decomposition_table[_OP]
+    examples = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], V.graph.current_node.args[:3])
+    with V.fake_mode:
+        parts = make_fx(lambda *tensors: decompose(*tensors, *sizes), select_decomp_table())(*examples)
+    parts.graph.eliminate_dead_code()
+    for node in parts.graph.nodes:
+        node.meta["original_aten"] = _OP
+    return process_subgraph_nodes(parts, [x, weight, bias])
+
+
+LOWERINGS = {_OP: _lower}
+KEPT_WHOLE = {_OP: _suits}

@@ -1,0 +1,66 @@
+"""The mean over a channels-last image, as pointwise kernels that each add up a short run of pixels.
+
+Stock's reduction across such pixels keeps few loads in flight. It also takes batch norm and the activation
+from the convolution before it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.lowering import div, permute, sum_, to_dtype, view
+from torch._inductor.virtualized import V
+
+from inductor_ext.fusion import pending
+from inductor_ext.problem.dtypes import HALVES
+
+from . import _users
+
+_MEAN = torch.ops.aten.mean.dim
+
+_LARGE = 1 << 21  # elements. With fewer, a launch more could cost what this gains.
+_LONGEST_RUN = 64  # loads of one thread
+
+
+def _runs(pixels: int) -> list[int] | None:
+    """Factors of the count, the largest first. None if it has too large a prime among them."""
+    run = max(run for run in range(1, _LONGEST_RUN + 1) if pixels % run == 0)
+    if run in (1, pixels):
+        return [run] if run == pixels else None
+    rest = _runs(pixels // run)
+    return rest and [run, *rest]
+
+
+def _suits(x: ir.TensorBox, axes: Any) -> bool:
+    size = x.get_size()
+    return (
+        V.graph.is_inference
+        and V.graph.layout_opt
+        and x.get_dtype() in (*HALVES, torch.float32)
+        and len(size) == 4
+        and sorted(axis % 4 for axis in axes or ()) == [2, 3]
+        and all(side.is_Integer for side in size)
+        and x.get_numel() >= _LARGE
+        and bool(_runs(int(size[2] * size[3])))
+        and pending.follows_an_entry(x)
+    )
+
+
+def _lower(
+    stock: Callable[..., Any], x: ir.TensorBox, axes: Any = None, keepdim: bool = False, **named: Any
+) -> Any:
+    if not (_users.node_of(_MEAN, x) and not named.get("dtype") and _suits(x, axes)):
+        return stock(x, axes, keepdim, **named)
+    images, channels, height, width = map(int, x.get_size())
+    x.realize()
+    sums = permute(ir.ExternKernel.require_channels_last(x), [0, 2, 3, 1])
+    with inductor_config.patch(unroll_reductions_threshold=_LONGEST_RUN + 1):
+        for run in _runs(height * width) or ():
+            sums = sum_(to_dtype(view(sums, [images, run, -1, channels]), torch.float32), [1])
+            sums.realize()
+    return view(to_dtype(div(sums, height * width), x.get_dtype()), [images, channels, *[1, 1] * keepdim])
+
+
+LOWERINGS = {_MEAN: _lower}

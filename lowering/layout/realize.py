@@ -1,0 +1,89 @@
+"""Stores three kinds of value that eager stores too, and that Inductor would compute again in each reader."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from inductor_ext.fusion import pending
+
+from . import _users
+
+aten = torch.ops.aten
+_ADD, _MUL, _CAST = aten.add.Tensor, aten.mul.Tensor, torch.ops.prims.convert_element_type.default
+
+_LARGE = 1 << 20  # elements that a factor scales. With fewer, a launch more could cost what this gains.
+_LEAST_USES_OF_A_FACTOR = 16
+_LEAST_USES_OF_A_TABLE = 4  # with fewer, a small table might not repay its launch
+
+
+def _residual(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The residual stream of a pre-norm model.
+
+    Stock adds it up again inside each norm, from up to five earlier results, which it must keep until then.
+    Storing it never moves more bytes, and leaves each norm one tensor to read besides the product before it.
+    """
+    result = stock(*args, **kwargs)
+    if (node := _users.node_of(_ADD, result)) and _adds_equals(node):
+        later = list(_users.consumers(node))
+        if any(map(_starts_a_norm, later)) and any(
+            user.target is _ADD and _adds_equals(user) for user in later
+        ):
+            result.realize()
+    return result
+
+
+def _adds_equals(node: Node) -> bool:
+    shapes = [getattr(arg.meta.get("val"), "shape", None) for arg in node.all_input_nodes]
+    return len(shapes) == 2 and str(shapes[0]) == str(shapes[1])
+
+
+def _starts_a_norm(node: Node) -> bool:
+    """Over the last dimension."""
+    if node.target is aten.pow.Tensor_Scalar and node.args[1] == 2:
+        return any(user.target is aten.mean.dim and _over_last(user) for user in node.users)
+    return node.target is aten.var_mean.correction and _over_last(node)
+
+
+def _over_last(node: Node) -> bool:
+    return len(node.args) > 1 and node.args[1] in ([-1], [node.all_input_nodes[0].meta["val"].dim() - 1])
+
+
+def _channel_scale(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A factor for each image and channel, as in squeeze-and-excite.
+
+    Stock computes its bias and its sigmoid again for every pixel. Stored, it is the epilogue of the small
+    product that makes it.
+    """
+    tensors = all(isinstance(arg, ir.TensorBox) for arg in args)
+    if tensors and _users.node_of(_MUL, args[0]) and V.graph.is_inference:
+        at_least = V.graph.sizevars.statically_known_geq
+        for factor, x in (args, args[::-1]):
+            elements = x.get_numel()
+            shared = at_least(elements, _LARGE) and at_least(
+                elements, _LEAST_USES_OF_A_FACTOR * factor.get_numel()
+            )
+            if shared and pending.follows_an_entry(factor):
+                factor.realize()
+    return stock(*args, **kwargs)
+
+
+def _rotary_table(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A table of sines or cosines that several layers share.
+
+    Stock computes it again for every element of every head that a rotary embedding turns.
+    """
+    result = stock(*args, **kwargs)
+    node = _users.node_of(_CAST, result)
+    code = getattr(result.data, "data", None) if node else None
+    if node and isinstance(code, ir.Pointwise) and code.inner_fn_opcount().used_ops & {"sin", "cos"}:
+        products = [user for user in _users.consumers(node) if user.target is _MUL]
+        if len(products) >= _LEAST_USES_OF_A_TABLE:
+            result.realize()
+    return result
+
+
+LOWERINGS = {_ADD: _residual, _MUL: _channel_scale, _CAST: _rotary_table}

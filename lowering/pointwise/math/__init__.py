@@ -1,0 +1,1 @@
+"""Special functions and activations, written in Inductor's `ops`."""

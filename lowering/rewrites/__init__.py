@@ -1,1 +1,0 @@
-"""Patterns in the graph or in the schedule, one module each."""

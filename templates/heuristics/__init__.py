@@ -1,0 +1,1 @@
+"""The cost model, which orders configs before any is timed."""

@@ -1,0 +1,39 @@
+"""Grids and estimates for kernels that also sum down the columns of their result."""
+
+import dataclasses
+import math
+
+import sympy
+
+from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.partial_sums import fewest_slots
+
+from ..base import Config
+
+ACROSS_WARPS = 1.2  # times the estimate, if each tile's sums pass between warps
+_VECTOR = 8  # columns that a thread holds side by side
+
+
+def rows_kept(epilogue: Epilogue, rows: int, cols: int, warps: int, after_mma: bool) -> int:
+    """How many rows of a tile keep sums of their own until the end: those that the threads cover at once.
+
+    Plain Triton leaves a product in the MMA's layout unless the code loads a tile too. There each warp has
+    other rows, so the sums of a whole tile are taken at once.
+    """
+    if after_mma and not epilogue.tile_loads:
+        return 1
+    return min(rows, 32 * warps * min(_VECTOR, cols) // cols)
+
+
+def with_more_tiles(config: Config, epilogue: Epilogue, across: int, after_mma: bool) -> Config:
+    """A config of one tile to a program, with no more programs to a block of columns than there are slots."""
+    down, (rows, cols) = int(config.programs) // across, (config.constants[f"BLOCK_{axis}"] for axis in "MN")
+    slots = math.ceil(down / math.ceil(down / fewest_slots(epilogue.sums)))
+    kept = rows_kept(epilogue, rows, cols, config.warps, after_mma)
+    return dataclasses.replace(
+        config,
+        constants={**config.constants, "ACROSS": across, "TILES": int(config.programs), "KEPT": kept},
+        programs=sympy.Integer(across * slots),
+        cycles=config.cycles * (ACROSS_WARPS if kept == 1 else 1),
+        slots=slots,
+    )

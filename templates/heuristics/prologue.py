@@ -1,0 +1,32 @@
+"""Estimates what fusing a prologue saves."""
+
+import sympy
+from torch._inductor.virtualized import V
+
+from inductor_ext._sizes import hint
+from inductor_ext.problem.device import Device
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.prologue import Prologue
+
+from ..base import Config
+from . import cost
+
+_LOADING = 6  # instructions for each element, to bring it through registers
+
+
+def surely_saves(prologue: Prologue, config: Config, output: Matrix) -> bool:
+    """Not if it runs again for many columns of tiles, or reads a factor for each image and channel.
+
+    Then it gains a little on some tiles and takes twice as long on others, which only a race shows.
+    """
+    elements = hint(sympy.prod(prologue.operand.size))
+    shared = any(2 * hint(V.graph.get_numel(load.buffer)) < elements for load in prologue.work.tile_loads)
+    return not shared and hint(output.size[2]) <= 2 * config.constants["BLOCK_N"]
+
+
+def saving(prologue: Prologue, config: Config, output: Matrix, device: Device) -> float:
+    """Cycles, against a kernel of its own. Each column of tiles runs the code again."""
+    elements, work = hint(sympy.prod(prologue.operand.size)) / device.sms, prologue.work
+    repeats = -(-hint(output.size[2]) // config.constants["BLOCK_N"])
+    alone = cost.LAUNCH + elements * 2 * prologue.operand.dtype.itemsize / cost.MEMORY_BYTES
+    return alone - repeats * elements * (work.instructions + _LOADING) / cost.LANES

@@ -1,0 +1,107 @@
+"""A tile of a matmul, and the ways to split its K among programs."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import sympy
+from torch._inductor.runtime.runtime_utils import next_power_of_2
+
+from inductor_ext._sizes import hint
+from inductor_ext.problem.tensor import ceil_div
+
+from ..parts.split_k import MOST_SPLITS
+
+if TYPE_CHECKING:
+    from ..matmul.product import Product
+
+L2_BYTES = 52  # per SM and cycle
+_HANDING_IN = 2200  # a store, an atomic and a load, one after the other
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    m: int
+    n: int
+    k: int
+    stacked: bool = False
+    """Whether its slabs of 64 rows may come from different batches."""
+    splits: int = 1
+    """Programs that share its K."""
+    crews: int = 1
+    """Equal sets of them, each of which adds up its own sums first."""
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" + f" split {self.splits}" * (self.splits > 1)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+
+    def scaled_to(self, problem: "Product") -> "Tile":
+        """With the bytes and sums that this one has for a single product of 16-bit operands."""
+        return Tile(self.m, self.n // problem.factors, self.k * 2 // problem.dtype.itemsize)
+
+    def cut_to(self, problem: "Product") -> "Tile":
+        """No larger than a static size needs, down to what a dot product takes."""
+        sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
+        m, n, k = (
+            min(side, max(16, next_power_of_2(int(size)))) if size.is_number else side for side, size in sides
+        )
+        return Tile(m, n, max(k, 32 // problem.dtype.itemsize))
+
+    def count(self, problem: "Product") -> sympy.Expr:
+        batches, m, n, _ = problem.size
+        down = (
+            ceil_div(batches * ceil_div(m, 64), self.m // 64)
+            if self.stacked
+            else batches * ceil_div(m, self.m)
+        )
+        down += problem.offsets.size[0] if problem.offsets else 0  # at most
+        return down * problem.groups * ceil_div(n, self.n)
+
+    def steps(self, problem: "Product") -> int:
+        """Blocks of K for one program."""
+        return math.ceil(hint(problem.k) / (self.k * self.splits))
+
+    def stage_bytes(self, problem: "Product") -> int:
+        """Of one block of each operand."""
+        return (self.m + self.n * problem.factors) * self.k * problem.dtype.itemsize
+
+    def shared_out(self, problem: "Product", crews: bool = False) -> list["Tile"]:
+        """The splits of K that come nearest to one program for each SM, and to half and twice that."""
+        steps, fill = self.steps(problem), problem.device.sms / hint(self.count(problem))
+        most = MOST_SPLITS**2 if crews else MOST_SPLITS
+        wanted = {min(int(fill * factor), steps // 2, most) for factor in (0.5, 1, 2)}
+        # No program is left without a block.
+        counts = sorted({math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1})
+        return [self.split_among(n) if crews else dataclasses.replace(self, splits=n) for n in counts]
+
+    def split_among(self, count: int) -> "Tile":
+        """That many programs, or a few less, in as many crews as add up soonest."""
+        root = min(math.isqrt(count), MOST_SPLITS)
+        forms = [
+            (min(count // crews, MOST_SPLITS), crews) for crews in (1, *range(max(root - 2, 1), root + 1))
+        ]
+        most = max(size * crews for size, crews in forms)
+        tiles = [dataclasses.replace(self, splits=size * crews, crews=crews) for size, crews in forms]
+        return min((tile for tile in tiles if tile.splits >= 0.95 * most), key=lambda tile: tile.adding_up)
+
+    @property
+    def adding_up(self) -> float:
+        """Cycles from the end of the last share to the tile's total."""
+        rounds = [count for count in (self.splits // self.crews, self.crews) if count > 1]
+        return sum(_HANDING_IN + count * self.m * self.n * 4 / L2_BYTES for count in rounds)
+
+    @property
+    def share_constants(self) -> dict[str, int]:
+        return {name: count for name, count in (("SPLITS", self.splits), ("CREWS", self.crews)) if count > 1}
+
+    def split_constants(self, problem: "Product") -> dict[str, int]:
+        return self.share_constants | {"SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
+
+    def split_workspace(self, problem: "Product") -> sympy.Expr:
+        """A tile for each program and each crew, and a counter for each crew and for the whole."""
+        crews = self.crews * (self.crews > 1)
+        floats = (self.splits + crews) * self.m * self.n + 2 * (crews + 1)
+        return self.count(problem) * floats if self.splits > 1 else 0

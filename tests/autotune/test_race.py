@@ -1,0 +1,166 @@
+"""The race's decisions, on scripted times."""
+
+import dataclasses
+import io
+import sys
+
+import pytest
+import torch
+from helpers.support import decisions, f32, meta
+from helpers.track import STOCK
+from torch._inductor import config as inductor_config
+
+from inductor_ext import _target, config, testing
+from inductor_ext.autotune import progress, race
+from inductor_ext.autotune.benchmark import precompile, timer
+from inductor_ext.autotune.benchmark.timer import Timing
+from inductor_ext.fusion import planner
+from inductor_ext.templates.matmul import tensor_core
+
+
+def test_the_fastest_fused_kernel_wins(track):
+    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 64x32x64": 50}.get(name, 70)] * 2, 10)
+    (decision,) = track.run()
+    assert (decision.winner, decision.ours, decision.fused) == (
+        "tensor_core 64x32x64",
+        True,
+        ("relu", "mul"),
+    )
+    assert decision.reason == "2.00x cuBLAS + pointwise"
+    assert (decision.times[STOCK], decision.margin) == (100, 2)
+    assert len(decision.times) > 3
+
+
+def test_the_cost_model_breaks_a_tie(track):
+    (decision,) = track.run()
+    last = list(decision.times)[-1]
+    track.times = lambda name: Timing(*[{STOCK: 100, last: 49.8}.get(name, 50)] * 2, 10)
+    with inductor_config.patch(force_disable_caches=True):
+        (again,) = track.run()
+    assert again.times[last] == 49.8
+    assert again.winner == decision.winner != last
+
+
+@pytest.mark.parametrize(("computed", "winner"), [(False, "64x32x64"), (True, "32x32x32")])
+def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, computed, winner):
+    fast = {"tensor_core 64x32x64": Timing(60, 50, 10), "tensor_core 32x32x32": Timing(50, 60, 10)}
+    track.times = lambda name: fast.get(name, Timing(100, 100, 10))
+    (decision,) = track.run(lambda a, b: (a @ (b.flip(0) if computed else b)).relu(), effort="full")
+    assert decision.winner == f"tensor_core {winner}"
+
+
+@pytest.mark.parametrize(
+    ("ours", "reason"),
+    [
+        (Timing(9.8, 9.8, 5), "our best ran at 1.02x"),
+        (Timing(9, 9, 5), "1.11x cuBLAS + pointwise, which CUDA graphs would undo"),
+        (Timing(11, 5, 5), "L2 cache"),
+        (Timing(5, 5, 30), "longer to launch"),
+    ],
+)
+def test_stock_stays_unless_clearly_beaten(track, ours, reason):
+    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else ours
+    (decision,) = track.run()
+    assert (decision.winner, decision.ours, decision.fused) == (STOCK, False, ())
+    assert reason in decision.reason
+
+
+@pytest.mark.parametrize(("l2_bytes", "ours"), [(48 * 48, True), (48 * 48 + 1, False)])
+def test_time_in_the_cache_does_not_count_for_weights_that_cannot_stay_there(
+    track, monkeypatch, l2_bytes, ours
+):
+    plan = planner.plan
+
+    def with_a_small_cache(*args):
+        site = plan(*args)
+        device = dataclasses.replace(site.problem.device, l2_bytes=l2_bytes)
+        return dataclasses.replace(site, problem=dataclasses.replace(site.problem, device=device))
+
+    monkeypatch.setattr(planner, "plan", with_a_small_cache)
+    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(11, 5, 5)
+    assert [decision.ours for decision in track.run()] == [ours]
+
+
+@pytest.mark.parametrize(("time", "wins"), [(5.8, True), (6.2, False)])
+def test_a_kernel_that_overlaps_has_a_head_start_on_our_others(track, monkeypatch, time, wins):
+    name, configs = "tensor_core 64x32x64", tensor_core.configs
+
+    def one_overlaps(*args):
+        return [dataclasses.replace(it, overlaps=it.name == name) for it in configs(*args)]
+
+    monkeypatch.setattr(tensor_core, "configs", one_overlaps)
+    monkeypatch.setattr(timer, "measure_apart", track.measure)
+    track.times = lambda rival: Timing(*[{STOCK: 100, name: time}.get(rival, 5)] * 2, 10)
+    (decision,) = track.run()
+    assert (decision.winner == name, decision.times[name]) == (wins, time)
+
+
+def test_force_takes_ours_even_when_slower(track):
+    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(20, 20, 20)
+    (decision,) = track.run(mode="force")
+    assert (decision.ours, decision.reason) == (True, "forced, at 0.50x cuBLAS + pointwise")
+
+
+def test_equal_problems_race_once_and_are_remembered(track):
+    def twice(a, b):
+        return ((a @ b).relu() @ b).relu()
+
+    first = track.run(twice)
+    assert track.races == 2  # a heat and a final
+    assert [decision.ours for decision in first] == [True, True]
+    assert track.run(twice) == first
+    assert track.races == 2
+    track.run(lambda a, b: (a @ b).abs())
+    assert track.races == 4
+
+
+@pytest.mark.parametrize("way", ["effort", "inductor", "torch", "cudnn"])
+def test_without_timing_one_kernel_is_built_and_checked(track, monkeypatch, request, way):
+    started, start = set(), precompile.Built.start
+    monkeypatch.setattr(precompile.Built, "start", lambda self, new: (started.update(new), start(self, new)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", way == "cudnn")
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(way == "torch")
+    with inductor_config.patch(deterministic=way in ("inductor", "torch")):
+        (decision,) = track.run(mode="force", effort="none" if way == "effort" else "full")
+    assert (decision.ours, decision.times, track.races) == (True, {}, 0)
+    assert len(started) == 2  # ours, and stock's pointwise kernel
+
+
+@pytest.mark.parametrize(
+    ("fn", "sizes", "dtype", "reason"),
+    [
+        (torch.mm, (4096, 4096, 4096), torch.bfloat16, "nothing to fuse"),
+        (lambda a, b: (a @ b).relu(), (4096, 1024, 2048), f32, "exact float32"),
+        (lambda a, b: (a @ b).relu(), (4096, 4096, 4096), torch.bfloat16, None),
+        (torch.mm, (4096, 4095, 4096), torch.bfloat16, None),
+        (torch.mm, (16, 4096, 4096), torch.bfloat16, None),
+    ],
+)
+def test_nothing_is_tuned_where_no_win_is_possible(monkeypatch, fn, sizes, dtype, reason):
+    monkeypatch.setattr(_target, "may_time", lambda: True)
+    monkeypatch.setattr(race.Race, "__init__", lambda *_: 1 / 0)
+    m, k, n = sizes
+    with config.patch(effort="quick"), decisions() as made:
+        testing.generated_code(fn, meta(m, k, dtype=dtype), meta(k, n, dtype=dtype))
+    assert (reason or "ZeroDivisionError") in made[0].reason
+
+
+@pytest.mark.parametrize(
+    ("terminal", "patience", "shown"), [(True, 0, True), (False, 0, False), (True, 600, False)]
+)
+def test_only_long_tuning_on_a_terminal_shows_progress(track, monkeypatch, terminal, patience, shown):
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "_PATIENCE", patience)
+    track.run()
+    text = screen.getvalue()
+    assert ("inductor_ext: racing [" in text and text.endswith("\r\x1b[K")) if shown else text == ""
+
+
+def test_a_site_that_writes_into_an_input(track):
+    def fn(a, b):
+        return a.clone().addmm_(b, b).relu() + a
+
+    assert [decision.ours for decision in track.run(fn)] == [True]

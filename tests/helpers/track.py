@@ -1,0 +1,60 @@
+"""Races on scripted times. Kernels really run, so verification is the real one."""
+
+import contextlib
+import re
+import types
+
+import torch
+
+from helpers.support import DEVICE, assert_same, decisions, forced
+from helpers.support import quarters as q
+from inductor_ext import _target, config
+from inductor_ext.autotune.benchmark import timer
+from inductor_ext.autotune.benchmark.timer import Timing
+from inductor_ext.codegen.template_kernel import TemplateKernel
+
+STOCK = "cuBLAS + pointwise"
+
+
+class Track:
+    """Compiles as on a GPU. `times` gives the timing of a rival by name."""
+
+    def __init__(self):
+        self.times = lambda name: Timing(100, 100, 20) if name == STOCK else Timing(50, 50, 10)
+        self.races = 0
+
+    def measure(self, rivals, evict, rounds):
+        self.races += 1
+        for launches in rivals.values():
+            launches[-1]()
+        return {name: self.times(name) for name in rivals}
+
+    def run(self, fn=lambda a, b: (a @ b).relu() * 3, **settings):
+        torch._dynamo.reset()
+        args = q(48, 48), q(48, 48)
+        with config.patch({"mode": "auto", "effort": "quick", **settings}), decisions() as made:
+            assert_same(torch.compile(fn)(*args), fn(*args))
+        return made
+
+
+@contextlib.contextmanager
+def scripted(monkeypatch):
+    track = Track()
+    monkeypatch.setattr(timer, "measure", track.measure)
+    with forced("tensor_core (32|64)x"), _target.compiling_for(_target.Target.GPU):
+        if DEVICE == "cpu":
+            monkeypatch.setattr(_target, "serves", lambda device: True)
+            monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+            monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
+        yield track
+
+
+def sabotage(monkeypatch, name, old, new):
+    """Edit the text of the candidates whose name starts with a match of `name`."""
+    epilogue_code = TemplateKernel.epilogue_code
+
+    def edited(kernel):
+        code = epilogue_code(kernel)
+        return code.replace(old, new) if re.match(name, kernel.config.name) else code
+
+    monkeypatch.setattr(TemplateKernel, "epilogue_code", edited)

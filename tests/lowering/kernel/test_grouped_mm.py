@@ -1,0 +1,55 @@
+"""Groups of rows with their own weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers_parts as parts
+from helpers.support import DEVICE, assert_same, bf16, decisions, forced, meta
+from helpers.support import quarters as q
+
+from inductor_ext import testing
+
+
+def one_by_one(x, w, ends):
+    return torch.cat(list(map(F.linear, x[: ends[-1]].tensor_split(ends[:-1]), w)))
+
+
+@pytest.mark.parametrize("only", ["tensor_core 64x", pytest.param("pingpong", marks=pytest.mark.gpu)])
+def test_empty_ragged_and_left_over_rows(only):
+    def fn(x, w, ends):
+        grouped = torch.arange(len(x), device=x.device)[:, None] < ends[-1]
+        return torch.where(grouped, torch._grouped_mm(x, w.mT, ends).relu(), 7)
+
+    x, w, compiled = q(400, 40, dtype=bf16), q(5, 24, 40, dtype=bf16), torch.compile(fn)
+    decided = []
+    for ends in [[80, 160, 240, 320, 400], [0, 0, 1, 257, 257], [64, 128, 128, 128, 130], [0] * 5, [400] * 5]:
+        with forced(only) as made:
+            got = compiled(x, w, torch.tensor(ends, dtype=torch.int32, device=DEVICE))
+        decided += made
+        assert [decision.ours and "relu" in decision.fused for decision in decided] == [True]
+        assert_same(got, F.pad(one_by_one(x, w, ends).relu(), (0, 0, 0, 400 - ends[-1]), value=7))
+
+
+def test_dynamic_rows_and_weights_that_are_k_by_n():
+    compiled, w = torch.compile(torch._grouped_mm, dynamic=True), q(3, 40, 24, dtype=bf16)
+    torch._dynamo.mark_static(w)
+    with forced() as made:
+        for ends in [5, 5, 33], [70, 71, 200]:
+            x, offsets = q(ends[-1], 40, dtype=bf16), torch.tensor(ends, dtype=torch.int32, device=DEVICE)
+            assert_same(compiled(x, w, offsets), one_by_one(x, w.mT, ends))
+    assert {decision.ours for decision in made} == {True}
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("ends", [[20, 10], [10, 33], [-1, 32]])
+def test_bad_offsets_stop_the_kernel(ends):
+    with forced(), pytest.raises(Exception, match="stopped on bad input"):
+        torch.compile(parts.experts)(
+            q(32, 16, dtype=bf16), q(2, 16, 16, dtype=bf16), torch.tensor(ends).int()
+        )
+
+
+def test_groups_along_k_are_left_to_stock():
+    with decisions() as made:
+        testing.generated_code(parts.experts, meta(64, 128), meta(64, 128), meta(2, dtype=torch.int32))
+    assert (made[0].ours, made[0].reason) == (False, "its groups divide K or the columns")

@@ -1,0 +1,100 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers.convolutions import channels_last
+from helpers.support import DEVICE, assert_within_contract, compiled, f16, f32, launches, meta
+
+from inductor_ext import config, testing
+from inductor_ext.lowering.layout import group_norm
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(group_norm.uses, "feeds_channels_last", lambda node: True)
+
+
+def normalised(x, *affine):
+    return F.group_norm(x, 4, *affine)
+
+
+def random(*shape, dtype=f16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize(
+    ("shape", "affine"),
+    [
+        ((2, 12, 30, 20), 2),
+        ((2, 8, 3, 300), 1),
+        ((1, 8, 7, 9), 0),
+    ],
+)
+def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, affine):
+    x = random(*shape) + 100
+    x[(0, 0, *[0] * (len(shape) - 2))] = 3000
+    args = channels_last(x), *(random(shape[1]) for _ in range(affine))
+    with torch.no_grad():
+        got = compiled(normalised, *args)
+    assert got.is_contiguous() or DEVICE == "cpu"  # as eager's is on a GPU
+    assert_within_contract(normalised, args, got)
+
+
+@pytest.mark.usefixtures("any_size")
+def test_one_that_was_kept_whole_for_nothing_is_as_accurate():
+    args = random(2, 8, 8, 8) + 100, random(8), random(8), random(8, 8, 1, 1)
+
+    def fn(x, scale, shift, w):
+        return F.conv2d(normalised(x, scale, shift), w)
+
+    with torch.no_grad():
+        assert_within_contract(fn, args, compiled(fn, *args, by="template"))
+
+
+def convolved(x, w):
+    return F.conv2d(normalised(x), w, padding=1)
+
+
+@torch.no_grad()
+def test_a_large_tensor_takes_four_kernels_and_is_never_widened():
+    def fn(x, other, weight, bias, w):
+        return F.conv2d(F.silu(F.group_norm(x + other + bias[:, None, None], 32, weight, bias)), w, padding=1)
+
+    x, w = map(channels_last, (meta(16, 256, 64, 64), meta(256, 256, 3, 3)))
+    code = testing.generated_code(fn, x, x.clone(), meta(256), meta(256), w)
+    assert launches(code)[:-1] == ["reduction", "reduction", "pointwise", "pointwise"]
+    assert not [line for line in code.splitlines() if "(1048576, " in line and "float32" in line]
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (convolved, channels_last(meta(1, 256, 32, 32))),
+        (convolved, channels_last(meta(16, 256, 64, 64, dtype=f32))),
+        (convolved, channels_last(meta(32768, 256, 2, 2))),
+        (convolved, meta(16, 256, 64, 64)),
+        (lambda x, w: normalised(x), channels_last(meta(16, 256, 64, 64))),
+        (lambda x, w: (y := normalised(x), F.conv2d(y, w)), channels_last(meta(16, 256, 64, 64))),
+    ],
+    ids=["small", "float32", "few pixels", "channels first", "returned", "also returned"],
+)
+@torch.no_grad()
+def test_what_could_be_slower_gets_stock_code(fn, x):
+    def code():
+        text = testing.generated_code(fn, x, channels_last(meta(256, 256, 3, 3, dtype=x.dtype)))
+        return [line for line in text.splitlines() if line.lstrip().startswith("tmp")]
+
+    with config.patch(mode="off"):
+        stock = code()
+    with config.patch(_only="none of our templates"):
+        assert code() == stock
+
+
+@torch.no_grad()
+def test_a_convolution_that_inductor_turns_channels_last_counts_as_such():
+    def fn(x, w):
+        return F.conv2d(normalised(F.conv2d(x, w, padding=1)), w)
+
+    code = testing.generated_code(fn, meta(16, 256, 64, 64), meta(256, 256, 3, 3))
+    assert ", 65536, 256, stream" in code  # runs of 256 pixels

@@ -1,0 +1,38 @@
+import pytest
+import torch.nn.functional as F
+from helpers.convolutions import channels_last
+from helpers.support import decisions, launches, matches_eager, meta, quarters
+from torch._inductor import config as inductor_config
+
+from inductor_ext import config, testing
+from inductor_ext.lowering.layout import pooling
+
+
+def squeeze_and_excite(x, w):
+    y = F.conv2d(x, w).relu()
+    return y * y.mean((2, 3), keepdim=True)
+
+
+@pytest.mark.parametrize("sides", [(4, 4), (16, 8)])
+@inductor_config.patch(force_layout_optimization=True)
+def test_matches_eager(sides, monkeypatch):
+    monkeypatch.setattr(pooling, "_LARGE", 1)
+    (made,) = matches_eager(
+        squeeze_and_excite, lambda: (channels_last(quarters(2, 8, *sides)), quarters(8, 8, 1, 1))
+    )
+    assert made.fused == ("relu",)
+
+
+@inductor_config.patch(force_layout_optimization=True)
+def test_the_activation_runs_in_the_convolution_and_the_mean_is_pointwise():
+    with config.patch(mode="force"), decisions() as made:
+        code = testing.generated_code(
+            squeeze_and_excite, channels_last(meta(64, 64, 28, 28)), meta(64, 64, 1, 1)
+        )
+    assert made[0].fused == ("relu",)
+    assert launches(code) == ["template"] + ["pointwise"] * 3
+
+
+@pytest.mark.parametrize(("pixels", "runs"), [(49, [49]), (56 * 56, [64, 49]), (1, [1]), (2 * 67, None)])
+def test_the_pixels_fall_into_runs(pixels, runs):
+    assert pooling._runs(pixels) == runs

@@ -1,0 +1,28 @@
+import pytest
+import torch.nn.functional as F
+from helpers.convolutions import channels_last
+from helpers.support import decisions, matches_eager, meta, quarters
+
+from inductor_ext import config, testing
+from inductor_ext.lowering.layout import realize
+
+
+def excite(x, squeezed, w):
+    return x * F.conv2d(squeezed, w).relu()
+
+
+@pytest.mark.parametrize(("side", "stored"), [(28, True), (2, False)])
+def test_a_factor_that_many_pixels_share_is_the_epilogue_of_its_product(side, stored):
+    with config.patch(mode="force"), decisions() as made:
+        testing.generated_code(
+            excite, channels_last(meta(64, 64, side, side)), meta(64, 16, 1, 1), meta(64, 16, 1, 1)
+        )
+    assert ("relu" in made[0].fused) == stored
+
+
+def test_matches_eager(monkeypatch):
+    monkeypatch.setattr(realize, "_LARGE", 1)
+    (made,) = matches_eager(
+        excite, lambda: (quarters(2, 8, 4, 4), quarters(2, 8, 1, 1), quarters(8, 8, 1, 1))
+    )
+    assert made.fused == ("relu",)
