@@ -11,11 +11,11 @@ log = logging.getLogger(__name__)
 _warned: set[object] = set()
 
 
-class Refusal(Exception):
+class Unsupported(Exception):
     """Raised by a rule, with its reason, before anything is compiled or launched."""
 
 
-def excuse(error: Exception, step: str) -> str:
+def fallback_reason(error: Exception, step: str) -> str:
     """The reason to record. Under `force` there is no falling back, so this raises the error."""
     from . import _target  # this module also serves where torch's internals cannot be imported
 
@@ -25,12 +25,12 @@ def excuse(error: Exception, step: str) -> str:
 
 
 @contextlib.contextmanager
-def excused(step: str) -> Iterator[None]:
+def falling_back(step: str) -> Iterator[None]:
     """For a block that the compile can do without."""
     try:
         yield
     except Exception as error:
-        excuse(error, step)
+        fallback_reason(error, step)
 
 
 def warn(error: Exception, step: str) -> str:

@@ -19,7 +19,7 @@ from torch._inductor.pattern_matcher import (
 from torch.fx import GraphModule
 
 from . import _cache, _patches, _stage, lowering
-from ._failure import excused
+from ._failure import falling_back
 from .autotune import record, scheduler_pass
 from .codegen.inductor_kernels import hints, memory_planning, pdl
 from .fusion.patterns import PATTERNS
@@ -71,7 +71,7 @@ def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
     decompose = _patches.DECOMPOSITIONS.stock.get(op, lambda *_, **__: NotImplemented)
 
     def kept(*args: Any, **kwargs: Any) -> bool:
-        with excused(f"keeping {op} whole"):
+        with falling_back(f"keeping {op} whole"):
             return _stage.in_inductor() and keep(*args, **kwargs)
         return False
 
@@ -103,7 +103,7 @@ def _in_the_outermost_graph(applies: Callable[[Match], bool]) -> Callable[[Match
     """A higher-order op traces its body again, or compiles it by rules of its own."""
 
     def checked(match: Match) -> bool:
-        with excused("matching a pattern"):
+        with falling_back("matching a pattern"):
             return _stage.is_outermost(match.graph) and applies(match)
         return False
 
@@ -111,7 +111,7 @@ def _in_the_outermost_graph(applies: Callable[[Match], bool]) -> Callable[[Match
 
 
 def _guarded(change: Callable[..., None]) -> Callable[..., None]:
-    return excused("rewriting the graph")(change)
+    return falling_back("rewriting the graph")(change)
 
 
 def _mark_the_compile(stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +124,7 @@ def _rewrite_before_tracing(stock: Stock, module: GraphModule, *args: Any, **kwa
     with _stage.passes_over(module.graph):
         for rewrite in lowering.EARLY_REWRITES if _stage.is_outermost(module.graph) else ():
             # A rewrite adds its nodes first and uses them last, so the graph is whole wherever it fails.
-            with excused("rewriting the graph"):
+            with falling_back("rewriting the graph"):
                 if rewrite(module.graph):
                     module.recompile()
         return stock(module, *args, **kwargs)
@@ -132,32 +132,32 @@ def _rewrite_before_tracing(stock: Stock, module: GraphModule, *args: Any, **kwa
 
 def _expand_after_tracing(stock: Stock, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
     with _stage.passes_over(module.graph):
-        with excused("decomposing an op"):
+        with falling_back("decomposing an op"):
             _EXPANSIONS.apply(module)
         return stock(module, *args, **kwargs)
 
 
 def _select_after_fusion(stock: Stock, scheduler: Any) -> None:
     stock(scheduler)
-    scheduler_pass.settle(scheduler, PATTERNS)
+    scheduler_pass.run(scheduler, PATTERNS)
 
 
 def _amend_stocks_kernel(stock: Stock, scheduling: Any, src_code: str, *args: Any, **kwargs: Any) -> Any:
-    for amend in (hints.over_more_warps, hints.with_all_tiles, pdl.chained):
-        with excused("amending one of Inductor's kernels"):
+    for amend in (hints.over_more_warps, hints.with_all_tiles, pdl.with_pdl):
+        with falling_back("amending one of Inductor's kernels"):
             src_code = amend(src_code)
     return stock(scheduling, src_code, *args, **kwargs)
 
 
 def _correct_the_reduction_hint(stock: Stock, node: Any) -> Any:
     hint = stock(node)
-    with excused("correcting a reduction's hint"):
+    with falling_back("correcting a reduction's hint"):
         hint = hints.hint_by_reads(node, hint)
     return hint
 
 
 def _correct_the_peak_estimate(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    with excused("correcting the estimate of peak memory"):
+    with falling_back("correcting the estimate of peak memory"):
         memory_planning.correct_estimate(wrapper)
     stock(wrapper, *args, **kwargs)
 
@@ -166,13 +166,13 @@ def _attach_the_decisions(
     stock: Stock, compiled: Any, call: Any, graph: Any, *args: Any, **kwargs: Any
 ) -> None:
     stock(compiled, call, graph, *args, **kwargs)
-    with excused("storing the report"):
+    with falling_back("storing the report"):
         record.attach(compiled, graph)
 
 
 def _republish_the_decisions(stock: Stock, compiled: Any, *args: Any, **kwargs: Any) -> Any:
     path = stock(compiled, *args, **kwargs)
-    with excused("loading the report"):
+    with falling_back("loading the report"):
         record.republish(compiled)
     return path
 

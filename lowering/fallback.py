@@ -29,7 +29,7 @@ def guarded(op: str, lower: Callable[..., Any], stock: Callable[..., Any], *args
             raise
         tensors = [arg for arg in args if isinstance(arg, ir.TensorBox)]
         sizes = ", ".join("x".join(map(str, tensor.get_size())) for tensor in tensors)
-        pending.leave_to_stock(op, sizes, _failure.excuse(error, "lowering"))
+        pending.leave_to_stock(op, sizes, _failure.fallback_reason(error, "lowering"))
         return stock(*args, **kwargs)
 
 

@@ -34,7 +34,7 @@ class Config:
     """float32 elements, uninitialised, at `ws_ptr`."""
     registers: int | None = None
     """The most that a thread may have."""
-    overlaps: bool = False
+    pdl: bool = False
     """Whether it is launched before the kernel ahead of it has ended."""
     slots: int = 0
     """How many partial results it leaves of a sum down a column. 0 if it cannot take such sums."""
@@ -50,4 +50,4 @@ class Strategy(Protocol):
     NAME: str
 
     def configs(self, problem: Any, epilogue: Epilogue) -> list[Config]:
-        """Raises `Refusal` if there are none."""
+        """Raises `Unsupported` if there are none."""

@@ -28,7 +28,7 @@ _SCALARS = {"i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_float}
 _PARTS = {
     (300, "pingpong"): (
         "gated",
-        "siblings",
+        "shared_input",
         "rotary",
         "layer norm",
         "int8",
@@ -36,7 +36,7 @@ _PARTS = {
         "float8, exact",
         "experts",
     ),
-    (5, "streaming"): ("gated", "rotary", "int8 gated"),
+    (5, "skinny"): ("gated", "rotary", "int8 gated"),
     (300, "tensor_core"): ("gated", "narrow norm", "float8, exact", "experts"),
 }
 
@@ -72,7 +72,7 @@ def cases():
     in_tf32 = [
         dataclasses.replace(check, dtype=torch.float32)
         for check in _selfcheck.CHECKS
-        if check.label in ("boxes", "matmul") and check.op == "convolution"
+        if check.label in ("implicit_gemm_tma", "conv1x1") and check.op == "convolution"
     ]
     checks = {
         f"{c.op} {c.label} {c.weight} {c.dtype}": _of_a_check(c) for c in (*_selfcheck.CHECKS, *in_tf32)
@@ -89,7 +89,7 @@ def record(case, driver):
     from stubbed_driver import compile_for_the_gpu
 
     args, before = case.operands(), len(report())
-    with case.selected(), mock.patch.object(tf32, "_vendor_rounds", lambda site: True):
+    with case.selected(), mock.patch.object(tf32, "_vendor_rounds", lambda group: True):
         call = compile_for_the_gpu(case.fn, *args)
     assert all(decision.ours for decision in report()[before:]), report()[before:]
     call()  # in which stock's kernels settle on a config

@@ -26,7 +26,7 @@ from inductor_ext import config
 from inductor_ext.templates import _ptx
 
 # One that builds descriptors in scratch memory, and one that is launched early.
-PINGPONG, STREAMING = "pingpong 128x128x64 2 unrolled", "streaming 16x16x"
+PINGPONG, STREAMING = "pingpong 128x128x64 2 unrolled", "skinny 16x16x"
 
 
 def block(x, w, bias):

@@ -14,7 +14,9 @@ from inductor_ext import config
 
 gpu = pytest.mark.gpu
 # Those with scratch memory or a workspace ask the most of a launch.
-DEMANDING = "boxes|pingpong" if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0) else ""
+DEMANDING = (
+    "implicit_gemm_tma|pingpong" if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0) else ""
+)
 KERNELS = pytest.mark.parametrize("only", [DEMANDING, "split|tensor_core"])
 
 

@@ -29,7 +29,7 @@ def assert_runs_on_any_thread(calls, launcher):
 def test_a_race_and_its_cache_artifacts(tmp_path):
     race = dry_run(tmp_path / "cold", "race", tmp_path / "artifacts")["race"]
     assert race["workers"]
-    assert [decision["winner"].split()[0] for decision in race["report"]] == ["pingpong", "streaming"]
+    assert [decision["winner"].split()[0] for decision in race["report"]] == ["pingpong", "skinny"]
     assert all(decision["times"]["cuBLAS"] > 0 for decision in race["report"])
     assert race["bundled"] == race["built"] and len(race["built"]) >= 6
     assert_runs_on_any_thread(race["calls"], "static")
@@ -53,6 +53,6 @@ def test_the_other_launchers(tmp_path):
 
 def test_binaries_can_be_recorded_for_another_machine(tmp_path):
     script = SCRIPT.with_name("binaries.py")
-    printed = python(script, "build", tmp_path / "file", "--only", "matmul split", TRITON_INTERPRET="0")
+    printed = python(script, "build", tmp_path / "file", "--only", "matmul split_k", TRITON_INTERPRET="0")
     assert printed.endswith(": 1 launches\n")
     assert (tmp_path / "file").stat().st_size > 5000

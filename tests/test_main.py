@@ -14,7 +14,7 @@ def test_it_prints_the_versions_and_checks_every_strategy():
     text = python("-m", "inductor_ext", TRITON_INTERPRET="")
     assert re.search(r"^torch +2\.", text, re.M)
     assert "The self-check passed" in text
-    gradients = *conv.WEIGHT_GRADIENT, conv.phases
+    gradients = *conv.WEIGHT_GRADIENT, conv.dgrad_strided
     for op, strategies in (
         ("matmul", matmul.STRATEGIES),
         ("convolution", conv.STRATEGIES),
@@ -33,7 +33,7 @@ def test_a_wrong_kernel_fails_it(monkeypatch, tmp_path, recwarn):
         assert _selfcheck.CHECKS[0].run(DEVICE) == (False, "FAILED: the result is wrong")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(pending, "enter"), (planner, "plan")])
+@pytest.mark.parametrize(("owner", "name"), [(pending, "defer"), (planner, "plan")])
 def test_a_failure_shows_the_real_error(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     with forced():

@@ -75,10 +75,10 @@ def convolution(draw, dtype):
 def test_random_problems(seed):
     draw = random.Random(seed)
 
-    def any_config(site):
+    def any_config(group):
         """First a strategy, so that those with few configs get their share."""
         with config.patch(effort="full"):
-            choices, refusals = rank(site)
+            choices, refusals = rank(group)
         strategy = draw.choice(sorted({choice.strategy for choice in choices}))
         return [draw.choice([choice for choice in choices if choice.strategy == strategy])], refusals
 

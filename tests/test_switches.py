@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
 from helpers import offline
+from helpers import transformers_parts as parts
 from helpers.convolutions import channels_last
 from helpers.support import assert_same, bf16, decisions, f16, f32, forced, kernel_sources, launches, meta
 from helpers.support import quarters as q
@@ -92,7 +92,7 @@ def test_convolutions_precision(switch, rounds):
 def vendors_calls(monkeypatch):
     """Their names. Ours counts as TF32 on a CPU too, and whether or not the vendor's kernel rounds."""
     monkeypatch.setattr(common, "takes_tf32", lambda output, device, setting: setting == "tf32")
-    monkeypatch.setattr(tf32, "_vendor_rounds", lambda site: True)
+    monkeypatch.setattr(tf32, "_vendor_rounds", lambda group: True)
     called = []
 
     def counted(name, function):
@@ -113,14 +113,14 @@ def with_statistics(x, w):
     [
         (lambda x, w: F.conv2d(x, w).relu(), (2, 8, 5, 5), ""),
         (lambda x, w: (y := F.conv2d(x, w), y + x.cumsum(1)), (2, 8, 5, 5), ""),
-        (with_statistics, (7, 8, 17, 17), "column sums"),
+        (with_statistics, (7, 8, 17, 17), "column_reduction"),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_cudnns_tf32_switched_off_after_the_first_call(fn, size, rewrite, dynamic, vendors_calls):
     args = channels_last(q(*size, dtype=f32)), channels_last(q(8, 8, 1, 1, dtype=f32))
     compiled, wanted = torch.compile(fn, dynamic=dynamic), fn(*args)
-    with forced("gather") as made:
+    with forced("implicit_gemm") as made:
         compiled(*args)
         for setting, calls in (("ieee", ["convolution"]), ("tf32", [])):
             vendors_calls.clear()
@@ -173,7 +173,7 @@ def test_split_k(dtype, name):
         with set_on(matmul, switch, setting, back=True):
             winners.append(generated(activated, *args)[1][0].winner.split()[0])
             stamps.append(_cache.stamp())
-    assert winners == ["streaming", "streaming", "simple"]
+    assert winners == ["skinny", "skinny", "simple"]
     assert stamps[0] == stamps[1] != stamps[2]
 
 

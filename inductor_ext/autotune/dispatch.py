@@ -8,7 +8,7 @@ else:
     extern_kernels.mm(...)
     pointwise.run(...)
 
-A site's condition, such as that TF32 is still allowed, is a test before those.
+A fusion group's condition, such as that TF32 is still allowed, is a test before those.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ from torch._inductor.virtualized import V
 
 from inductor_ext import _patches
 from inductor_ext.codegen.template_kernel import TemplateKernel
-from inductor_ext.fusion.group import Site
+from inductor_ext.fusion.group import FusionGroup
 
-from .benchmark.generate import Rivals
-from .benchmark.request import Contender, Kernel, LibraryCall
+from .benchmark.generate import RequestCache
+from .benchmark.request import BenchmarkRequest, Kernel, LibraryCall
 from .choices import Choice
 
 
@@ -52,18 +52,21 @@ def thresholds(winners: Sequence[tuple[int, str | None]]) -> dict[int, int]:
 class Dispatch(Choice):
     """Inductor generates the last of our kernels as the op, and so plans the memory for all branches."""
 
-    def __init__(self, rivals: Rivals, branches: Sequence[tuple[int, Choice | None]]) -> None:
+    def __init__(self, requests: RequestCache, branches: Sequence[tuple[int, Choice | None]]) -> None:
         """Each branch has the least work that it takes, in rising order. None stands for stock."""
         main = next(choice for _, choice in reversed(branches) if choice)
-        super().__init__(main.site, main.strategy, main.config)
-        work = pexpr(main.site.work)
+        super().__init__(main.group, main.strategy, main.config)
+        work = pexpr(main.group.work)
         calls = [
-            (f"{work} >= {least}", None if choice is main else rivals.of(choice) if choice else rivals.stock)
+            (
+                f"{work} >= {least}",
+                None if choice is main else requests.of(choice) if choice else requests.stock,
+            )
             for least, choice in reversed(branches)
         ]
-        if main.site.condition:
-            calls.insert(0, (f"not ({main.site.condition})", rivals.stock))
-        self.kernel_class = functools.partial(_Branching, _Branches(main.site, calls))
+        if main.group.condition:
+            calls.insert(0, (f"not ({main.group.condition})", requests.stock))
+        self.kernel_class = functools.partial(_Branching, _Branches(main.group, calls))
 
 
 @dataclasses.dataclass
@@ -76,40 +79,40 @@ class _Indent(WrapperLine):
 
 @dataclasses.dataclass(frozen=True)
 class _Branches:
-    site: Site
-    calls: Sequence[tuple[str, Contender | None]]
+    group: FusionGroup
+    calls: Sequence[tuple[str, BenchmarkRequest | None]]
     """Each after its test, of which the last always holds. None stands for the kernel that Inductor calls."""
 
     def write(self, call_main: Callable[[], None]) -> None:
         wrapper = V.graph.wrapper_code
-        for i, (test, contender) in enumerate(self.calls, 1):
+        for i, (test, request) in enumerate(self.calls, 1):
             wrapper.writeline(
                 "else:" if i == len(self.calls) else f"elif {test}:" if i > 1 else f"if {test}:"
             )
             wrapper.writeline(_Indent(1))
-            if contender:
-                self._call(contender)
+            if request:
+                self._call(request)
             else:
                 call_main()
             wrapper.writeline(_Indent(-1))
 
-    def _call(self, contender: Contender) -> None:
+    def _call(self, request: BenchmarkRequest) -> None:
         """Our outputs are allocated by now. Stock's kernels may need more, such as the bare product."""
-        wrapper, site = V.graph.wrapper_code, self.site
-        ops = {op.buffer.get_name(): op.buffer for op in site.ops}
-        written = [name for kernel in site.kernels for name in kernel.get_buffer_names()]
-        sums = [*site.epilogue.sums, *filter(None, [site.problem.operand_sum])]
-        outputs = [*(store.buffer for store in site.epilogue.stores), *(n for s in sums for n in s.buffers)]
+        wrapper, group = V.graph.wrapper_code, self.group
+        ops = {op.buffer.get_name(): op.buffer for op in group.ops}
+        written = [name for kernel in group.kernels for name in kernel.get_buffer_names()]
+        sums = [*group.epilogue.sums, *filter(None, [group.problem.operand_sum])]
+        outputs = [*(store.buffer for store in group.epilogue.stores), *(n for s in sums for n in s.buffers)]
         # Where a kernel works in place, an output ends up in the memory of an earlier result.
-        heirs = {contender.home(name): name for name in outputs}
-        memory = [name for name in written if name in contender.buffer_names and contender.home(name) == name]
-        from_libraries = {call.result.buffer for call in contender.library_calls if call.allocates}
+        heirs = {request.home(name): name for name in outputs}
+        memory = [name for name in written if name in request.buffer_names and request.home(name) == name]
+        from_libraries = {call.result.buffer for call in request.library_calls if call.allocates}
         for name in (name for name in memory if name not in from_libraries and name not in outputs):
             buffer = ops.get(name) or V.graph.get_buffer(name)
             wrapper.writeline(
                 _alias(buffer, heirs[name]) if name in heirs else wrapper.make_buffer_allocation(buffer)
             )
-        for step in contender.steps:
+        for step in request.steps:
             if isinstance(step, LibraryCall):
                 _call_library(ops[step.result.buffer], heirs.get(step.result.buffer))
             else:

@@ -21,7 +21,7 @@ def winners(scheduler: Scheduler, choices: Sequence[Choice]) -> None:
     with _undone_on_failure(scheduler, _SCHEDULERS_TABLES), _undone_on_failure(V.graph, _GRAPHS_TABLES):
         taken_in = [node for choice in choices for node in _replace(scheduler, choice)]
         scheduler.nodes = scheduler.topological_sort_schedule(scheduler.nodes)
-        pdl.note(choice.site.buffer.get_name() for choice in choices if choice.config.overlaps)
+        pdl.note(choice.group.buffer.get_name() for choice in choices if choice.config.pdl)
     memory_planning.note_change()
     for node in taken_in:
         if isinstance(node, ir.ExternKernelAlloc):  # its library would have made the buffer
@@ -39,19 +39,19 @@ def _undone_on_failure(owner: object, tables: Sequence[str]) -> Iterator[None]:
 
 
 def _replace(scheduler: Scheduler, choice: Choice) -> list[ir.Operation]:
-    """Puts `choice` in the place of its site's kernels. Returns what it takes in besides the op itself."""
-    site = choice.site
-    with ir.IRNode.current_origins(site.buffer.origins):
+    """Puts `choice` in the place of its group's kernels. Returns the nodes that it fuses with the op."""
+    group = choice.group
+    with ir.IRNode.current_origins(group.buffer.origins):
         template = choice.output_node().data.data
-    template.origin_node = site.buffer.origin_node
-    feeders = [site.feeder] if site.feeder and choice.with_prologue else []
-    gone = [*feeders, *site.kernels[1:]]
-    taken_in = [*site.kernels[0].get_nodes()[1:], *(node for kernel in gone for node in kernel.get_nodes())]
+    template.origin_node = group.buffer.origin_node
+    producers = [group.producer] if group.producer and choice.with_prologue else []
+    gone = [*producers, *group.kernels[1:]]
+    taken_in = [*group.kernels[0].get_nodes()[1:], *(node for kernel in gone for node in kernel.get_nodes())]
     scheduler.nodes = [kernel for kernel in scheduler.nodes if kernel not in gone]
-    position = scheduler.nodes.index(site.kernels[0])
-    scheduler._replace_node(template, site.buffer, position, site.node)
+    position = scheduler.nodes.index(group.kernels[0])
+    scheduler._replace_node(template, group.buffer, position, group.node)
     node = scheduler.nodes[position]
-    node.add_fake_dep(site.node.read_writes.reads)  # some of them only keep an order
+    node.add_fake_dep(group.node.read_writes.reads)  # some of them only keep an order
     if taken_in:
         # The template comes first, so that Inductor leaves all the others for it to generate.
         fused = FusedSchedulerNode(scheduler, [node, *taken_in])

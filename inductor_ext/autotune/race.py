@@ -1,4 +1,4 @@
-"""Decides one site: our choices, with the epilogue inside, against stock's kernels."""
+"""Decides one fusion group: our choices, with the epilogue inside, against stock's kernels."""
 
 import dataclasses
 import itertools
@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from inductor_ext import _failure, _switches, _target, config
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
-from inductor_ext.fusion.group import Site
+from inductor_ext.fusion.group import FusionGroup
 from inductor_ext.problem.tensor import real_name
 
 from .benchmark import generate, repro, tf32, timer
-from .benchmark.inputs import Buffers, lifelike
+from .benchmark.inputs import Buffers, random_normal
 from .benchmark.precompile import Built
-from .benchmark.request import Contender
+from .benchmark.request import BenchmarkRequest
 from .benchmark.verify import Check
 from .choices import Choice
 
@@ -23,10 +23,10 @@ _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _TIE = 0.01  # times that are closer than this share count as equal
 _MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
 _SUMS_MARGIN = 0.3  # the same, for a kernel with column sums, whose estimate is often that much too low
-_HOPELESS = 1.25  # times the estimate for its parts, beyond which a merged site is not worth a race
-_HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
+_HOPELESS = 1.25  # times the estimate for its parts, beyond which a merged fusion group is not worth a race
+_PRESCREENING_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
-_HEAD_START = 1.0  # microseconds that a kernel gains in a model, and not in a race, if it overlaps
+_PDL_GAIN = 1.0  # microseconds that a kernel gains in a model, and not in a race, if it overlaps
 _GAP = 1.3  # microseconds that a CUDA graph saves on a launch
 
 
@@ -40,58 +40,61 @@ class Outcome:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rival:
-    """What our choices must beat: stock, or for a merged site the best that was found for its parts."""
+class Baseline:
+    """What our choices must beat: stock, or for a merged group the best that was found for its parts."""
 
     name: str
     recipe: str
-    """Tells it from other rivals for equal sites."""
+    """Tells it from other cache for equal fusion groups."""
     cycles: float
-    generate: Callable[[], Contender]
+    generate: Callable[[], BenchmarkRequest]
 
 
-def by_estimate(site: Site, choice: Choice, rival: Rival) -> Outcome:
+def by_estimate(group: FusionGroup, choice: Choice, baseline: Baseline) -> Outcome:
     if _target.forced():
         return Outcome(choice.name, "forced, and chosen by the cost model")
-    if choice.config.cycles < (1 - (_SUMS_MARGIN if site.epilogue.sums else _MODEL_MARGIN)) * rival.cycles:
-        return Outcome(choice.name, f"estimated faster than {rival.name}")
+    if (
+        choice.config.cycles
+        < (1 - (_SUMS_MARGIN if group.epilogue.sums else _MODEL_MARGIN)) * baseline.cycles
+    ):
+        return Outcome(choice.name, f"estimated faster than {baseline.name}")
     return Outcome(None, "no clear gain by the cost model")
 
 
-def foregone(site: Site, best: Choice, rival: Rival) -> Outcome | None:
+def foregone(group: FusionGroup, best: Choice, baseline: Baseline) -> Outcome | None:
     """The outcome, if it takes no kernel to find it."""
     if not _target.may_time():
-        outcome = by_estimate(site, best, rival)
+        outcome = by_estimate(group, best, baseline)
         return None if outcome.winner else outcome  # a winner must be verified
     if config.effort != "quick" or _target.forced():
         return None
-    if site.members:
-        hopeless = best.config.cycles > _HOPELESS * rival.cycles
-        reason = f"estimated far slower than {rival.name}" if hopeless else None
+    if group.members:
+        hopeless = best.config.cycles > _HOPELESS * baseline.cycles
+        reason = f"estimated far slower than {baseline.name}" if hopeless else None
     else:
-        reason = site.problem.why_no_win(site.epilogue)
+        reason = group.problem.why_no_win(group.epilogue)
     return Outcome(None, f"not tuned: {reason}") if reason else None
 
 
 class Race:
-    def __init__(self, rivals: generate.Rivals, choices: Sequence[Choice], rival: Rival) -> None:
-        self._rivals, self._site, self._stock, self._estimate = rivals, rivals.site, rivals.stock, rival
+    def __init__(self, cache: generate.RequestCache, choices: Sequence[Choice], baseline: Baseline) -> None:
+        self._cache, self._site, self._stock, self._estimate = cache, cache.group, cache.stock, baseline
         self._choices = {choice.name: choice for choice in choices}
         self._timed = list(filter(self._exists, self._choices)) if _target.may_time() else []
-        self._rival = rival.generate() if self._timed else self._stock
+        self._rival = baseline.generate() if self._timed else self._stock
 
     @property
     def sources(self) -> list[str]:
         """Of the kernels that are sure to run."""
         names = self._timed or itertools.islice(filter(self._exists, self._choices), 1)
-        contenders = self._stock, self._rival, *map(self._ours, names)
-        return [source for contender in contenders for source in contender.sources]
+        requests = self._stock, self._rival, *map(self._ours, names)
+        return [source for request in requests for source in request.sources]
 
     def _exists(self, name: str) -> bool:
-        return self._rivals.can_generate(self._choices[name])
+        return self._cache.can_generate(self._choices[name])
 
-    def _ours(self, name: str) -> Contender:
-        return self._rivals.of(self._choices[name])
+    def _ours(self, name: str) -> BenchmarkRequest:
+        return self._cache.of(self._choices[name])
 
     def run(self, built: Built) -> Outcome:
         if failure := built.failure(self._stock.sources + self._rival.sources):
@@ -132,7 +135,7 @@ class Race:
                 outcome = verdict
                 break
         if wrong:
-            repro.warn(f"{self._site.entry.op} {self._site.entry.summary}", wrong)
+            repro.warn(f"{self._site.pending_op.op} {self._site.pending_op.summary}", wrong)
         if _target.forced() and len(errors) == len(self._choices):
             raise next(iter(errors.values()))
         for name, error in errors.items():
@@ -149,9 +152,9 @@ class Race:
 
         Those stay with stock, and so raise PyTorch's own error.
         """
-        site = self._site
+        group = self._site
         buffers = Buffers(
-            generate.blocks(site, self._stock), lifelike(hint(site.problem.depth)), site.positive
+            generate.blocks(group, self._stock), random_normal(hint(group.problem.sum_length)), group.positive
         )
         for launch in [call.bind(built, buffers) for call in self._stock.library_calls]:
             try:
@@ -159,8 +162,8 @@ class Race:
             except RuntimeError as error:
                 if type(error) is not RuntimeError:  # such as a lack of memory
                     raise
-                raise Refusal(
-                    f"{site.entry.vendor} rejects these sizes: {_failure.describe(error)}"
+                raise Unsupported(
+                    f"{group.pending_op.vendor} rejects these sizes: {_failure.describe(error)}"
                 ) from error
 
     def _gpu(self, timing: timer.Timing) -> float:
@@ -168,13 +171,13 @@ class Race:
 
     def _merit(self, name: str, timings: Mapping[str, timer.Timing]) -> float:
         """What orders our choices. Against the rival only the measured time counts."""
-        return self._gpu(timings[name]) - _HEAD_START * self._choices[name].config.overlaps
+        return self._gpu(timings[name]) - _PDL_GAIN * self._choices[name].config.pdl
 
     def _judge(self, name: str, timings: Mapping[str, timer.Timing]) -> Outcome:
-        ours, rival = timings[name], timings[self._rival.name]
-        share = self._gpu(ours) / self._gpu(rival)
+        ours, baseline = timings[name], timings[self._rival.name]
+        share = self._gpu(ours) / self._gpu(baseline)
         speed = f"{1 / share:.2f}x {self._rival.name}"
-        # A merged site with dynamic sizes must win at all of them, so a tie is enough at each.
+        # A merged fusion group with dynamic sizes must win at all of them, so a tie is enough at each.
         limit = 1 + _TIE if self._site.members and self._site.dynamic else 1 - _NOISE
         if self._estimate.recipe:  # its parts are ours, and have beaten stock already
             limit = max(limit, 1 - _TIE)
@@ -182,32 +185,38 @@ class Race:
             return Outcome(name, f"forced, at {speed}")
         if share > limit:
             return Outcome(None, f"our best ran at {speed}")
-        if self._gpu(ours) > limit * self._in_a_graph(self._gpu(rival), self._ours(name)):
+        if self._gpu(ours) > limit * self._in_a_graph(self._gpu(baseline), self._ours(name)):
             return Outcome(None, f"our best ran at {speed}, which CUDA graphs would undo")
-        either_state = not (self._site.weights_are_cold and self._site.crowded)
-        if either_state and max(ours.warm / rival.warm, ours.cold / rival.cold) > max(1, limit):
+        either_state = not (self._site.weights_are_cold and self._site.weights_exceed_l2)
+        if either_state and max(ours.warm / baseline.warm, ours.cold / baseline.cold) > max(1, limit):
             return Outcome(
                 None, "our best wins only with the weights in, or only with them out of, the L2 cache"
             )
         # Without CUDA graphs, a small kernel takes as long as its launch.
-        if ours.host > max(self._gpu(rival), rival.host):
+        if ours.host > max(self._gpu(baseline), baseline.host):
             return Outcome(None, "our best takes longer to launch than stock takes")
         return Outcome(name, speed)
 
-    def _in_a_graph(self, rivals_time: float, ours: Contender) -> float:
+    def _in_a_graph(self, baseline_time: float, ours: BenchmarkRequest) -> float:
         """The rival's time without the gaps between launches that ours does not have."""
         extra = len(self._rival.steps) - len(ours.steps)
         # cuDNN's larger kernels come after a memset.
         convolves = any(call.function.startswith("convolution") for call in self._rival.library_calls)
-        return rivals_time - min(extra * _GAP, 0.2 * rivals_time) - convolves * min(_GAP, 0.05 * rivals_time)
+        return (
+            baseline_time
+            - min(extra * _GAP, 0.2 * baseline_time)
+            - convolves * min(_GAP, 0.05 * baseline_time)
+        )
 
     def _time(self, names: Sequence[str], built: Built) -> dict[str, timer.Timing]:
-        site, problem = self._site, self._site.problem
-        others = {contender.name: contender for contender in (self._stock, self._rival)}
-        contenders = [*others.values(), *map(self._ours, names)]
-        buffers = Buffers(generate.blocks(site, *contenders), lifelike(hint(problem.depth)), site.positive)
-        for contender in contenders:  # makes the buffers, so that the copies share them
-            contender.bind(built, buffers)
+        group, problem = self._site, self._site.problem
+        others = {request.name: request for request in (self._stock, self._rival)}
+        requests = [*others.values(), *map(self._ours, names)]
+        buffers = Buffers(
+            generate.blocks(group, *requests), random_normal(hint(problem.sum_length)), group.positive
+        )
+        for request in requests:  # makes the buffers, so that the copies share them
+            request.bind(built, buffers)
         copies, evict = [buffers], None
         held, l2 = {real_name(weights.buffer) for weights in problem.all_weights}, problem.device.l2_bytes
         if (
@@ -216,14 +225,12 @@ class Race:
         ):
             copies += [buffers.with_copies_of(held) for _ in range(timer.MOST_LAUNCHES)]
             evict = buffers[min(held)].new_zeros(l2 // 2, dtype=torch.float32).max
-        rivals = {
-            contender.name: [contender.bind(built, copy) for copy in copies] for contender in contenders
-        }
-        overlaps = any(kernel.overlaps for contender in contenders for kernel in contender.kernels)
-        measure = timer.measure_apart if overlaps else timer.measure
-        timings = measure(rivals, evict, _HEAT_ROUNDS)
+        launches = {request.name: [request.bind(built, copy) for copy in copies] for request in requests}
+        pdl = any(kernel.pdl for request in requests for kernel in request.kernels)
+        measure = timer.measure_apart if pdl else timer.measure
+        timings = measure(launches, evict, _PRESCREENING_ROUNDS)
         finalists = [*others, *sorted(names, key=lambda name: self._merit(name, timings))[:_FINALISTS]]
-        final = measure({name: rivals[name] for name in finalists}, evict, _FINAL_ROUNDS)
+        final = measure({name: launches[name] for name in finalists}, evict, _FINAL_ROUNDS)
         # The clock may have drifted between the two, and the finalists show how far.
-        before, after = (sum(self._gpu(heat[name]) for name in finalists) for heat in (timings, final))
+        before, after = (sum(self._gpu(bucket[name]) for name in finalists) for bucket in (timings, final))
         return {name: final.get(name, timing.scaled(after / before)) for name, timing in timings.items()}

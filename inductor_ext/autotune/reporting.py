@@ -7,60 +7,60 @@ from torch._inductor.codegen.wrapper import pexpr
 from inductor_ext.report import Decision
 
 from .race import Outcome
-from .task import APART, Case
+from .task import APART, TuningTask
 
 
-def of(case: Case) -> list[tuple[Case, Decision]]:
-    """For each op in it, the op's own case and its decision. A merged site's times go to its last op."""
-    own, (*others, last) = _own(case), _ops(case)
+def of(task: TuningTask) -> list[tuple[TuningTask, Decision]]:
+    """For each op in it, the op's own task and its decision. A merged group's times go to its last op."""
+    own, (*others, last) = _own(task), _ops(task)
     reason = f"in one kernel with {own.op} {own.problem}"
     shared = dataclasses.replace(own, reason=reason, fused=(), times={}, margin=None)
 
-    def shared_by(op: Case) -> Decision:
-        entry, notes = op.entry, dict(op.notes)
+    def shared_by(op: TuningTask) -> Decision:
+        pending_op, notes = op.pending_op, dict(op.notes)
         return dataclasses.replace(
-            shared, op=entry.op, problem=entry.summary, source=entry.source, refusals=notes
+            shared, op=pending_op.op, problem=pending_op.summary, source=pending_op.source, refusals=notes
         )
 
     return [*((op, shared_by(op)) for op in others), (last, own)]
 
 
-def _ops(case: Case) -> list[Case]:
-    return [op for member in case.members for op in _ops(member)] or [case]
+def _ops(task: TuningTask) -> list[TuningTask]:
+    return [op for member in task.members for op in _ops(member)] or [task]
 
 
-def _own(case: Case) -> Decision:
+def _own(task: TuningTask) -> Decision:
     """With dynamic sizes, all but `by_size` is for those of the call being compiled."""
-    site, outcome = case.site, _outcome(case)
-    stock, times = site.stock_name if site else "stock", dict(outcome.times)
+    group, outcome = task.group, _outcome(task)
+    stock, times = group.stock_name if group else "stock", dict(outcome.times)
     best = min((time for name, time in times.items() if name not in (stock, APART)), default=0)
     ours = times.get(outcome.winner or "", best)
-    refusals = dict(site.refusals) if site else {}
-    refusals |= case.own.refusals | case.own.rivals.refusals if case.own else {}
+    refusals = dict(group.refusals) if group else {}
+    refusals |= task.own.refusals | task.own.requests.refusals if task.own else {}
     return Decision(
-        op=case.entry.op,
-        problem=case.entry.summary,
+        op=task.pending_op.op,
+        problem=task.pending_op.summary,
         winner=outcome.winner or stock,
         ours=outcome.winner is not None,
         reason=outcome.reason,
-        fused=site.fused(case.choice.with_prologue) if site and case.choice and outcome.winner else (),
+        fused=group.fused(task.choice.with_prologue) if group and task.choice and outcome.winner else (),
         times=times,
-        refusals=refusals | outcome.refusals | case.notes,
-        source=case.entry.source,
+        refusals=refusals | outcome.refusals | task.notes,
+        source=task.pending_op.source,
         margin=round(times[stock] / ours, 3) if ours else None,
-        by_size=_by_size(case),
+        by_size=_by_size(task),
     )
 
 
-def _outcome(case: Case) -> Outcome:
-    outcomes = (heat.outcome for heat in (case.own, *case.heats) if heat and heat.outcome)
-    return Outcome(None, case.excuse) if case.excuse else next(outcomes, Outcome(None, ""))
+def _outcome(task: TuningTask) -> Outcome:
+    outcomes = (bucket.outcome for bucket in (task.own, *task.buckets) if bucket and bucket.outcome)
+    return Outcome(None, task.fallback_reason) if task.fallback_reason else next(outcomes, Outcome(None, ""))
 
 
-def _by_size(case: Case) -> dict[str, str]:
-    if not case.site or len(case.branches) < 2:
+def _by_size(task: TuningTask) -> dict[str, str]:
+    if not task.group or len(task.branches) < 2:
         return {}
-    work, (_, *later) = pexpr(case.site.work), [least for least, _ in case.branches]
+    work, (_, *later) = pexpr(task.group.work), [least for least, _ in task.branches]
     sizes = [f"{work} < {later[0]}", *(f"{work} >= {least}" for least in later)]
-    names = [choice.name if choice else case.site.stock_name for _, choice in case.branches]
+    names = [choice.name if choice else task.group.stock_name for _, choice in task.branches]
     return dict(zip(sizes, names, strict=True))

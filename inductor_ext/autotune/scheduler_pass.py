@@ -1,4 +1,4 @@
-"""Decides every site of one graph, installs the winners, and records why."""
+"""Decides every fusion group of one graph, installs the winners, and records why."""
 
 import dataclasses
 import functools
@@ -9,177 +9,192 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
 from inductor_ext import _compat, _switches, _target
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.fusion import merge, pending, planner
 from inductor_ext.fusion.schedule import Schedule
 
 from . import cache, install, record, reporting, shape_buckets, tuning
 from .benchmark import tf32
-from .benchmark.generate import Rivals
+from .benchmark.generate import RequestCache
 from .benchmark.precompile import Built
 from .progress import Progress
-from .task import Case, Heat, reason_for
+from .task import ShapeBucket, TuningTask, reason_for
 
-_Judge = Callable[[Sequence[Heat]], None]
+_Judge = Callable[[Sequence[ShapeBucket]], None]
 
 
-def settle(scheduler: Scheduler, rewrites: Sequence[merge.Rewrite]) -> None:
-    book, start = pending.take(), time.perf_counter()
+def run(scheduler: Scheduler, patterns: Sequence[merge.FusionPattern]) -> None:
+    noted, start = pending.take(), time.perf_counter()
     computed = {name for kernel in scheduler.nodes for name in kernel.get_buffer_names()}
-    ops = {name: Case(entry) for name, entry in book.entries.items() if name in computed}
+    ops = {name: TuningTask(pending_op) for name, pending_op in noted.ops.items() if name in computed}
     try:
-        cases = _decide(scheduler, ops, rewrites) if ops else []
-        made = {id(op): decision for case in cases for op, decision in reporting.of(case)}
-        if winners := [case.choice for case in cases if case.choice]:
+        tasks = _decide(scheduler, ops, patterns) if ops else []
+        made = {id(op): decision for task in tasks for op, decision in reporting.of(task)}
+        if winners := [task.choice for task in tasks if task.choice]:
             install.winners(scheduler, winners)
     except Exception as error:
         reason = reason_for(error)
-        ops = {name: Case(case.entry, excuse=reason) for name, case in ops.items()}
-        made = {id(op): decision for case in ops.values() for op, decision in reporting.of(case)}
+        ops = {name: TuningTask(task.pending_op, fallback_reason=reason) for name, task in ops.items()}
+        made = {id(op): decision for task in ops.values() for op, decision in reporting.of(task)}
     share = round((time.perf_counter() - start) / max(len(ops), 1), 3)
     timed = (dataclasses.replace(made[id(op)], tuning_seconds=share) for op in ops.values())
-    record.publish([*book.decisions, *timed])
+    record.publish([*noted.decisions, *timed])
 
 
-def _decide(scheduler: Scheduler, ops: Mapping[str, Case], rewrites: Sequence[merge.Rewrite]) -> list[Case]:
+def _decide(
+    scheduler: Scheduler, ops: Mapping[str, TuningTask], patterns: Sequence[merge.FusionPattern]
+) -> list[TuningTask]:
     """Each op, then each rewrite in turn. Leaves the scheduler as it is, so that all of this can fail."""
     schedule = Schedule(scheduler)
-    cases = _plan(scheduler, schedule, ops)
+    tasks = _plan(scheduler, schedule, ops)
     with Progress() as progress:
         tune = functools.partial(tuning.decide, built=Built(), progress=progress)
         # An estimate waits for no kernel. So only those that are left at the end are built, all at once.
         choose: _Judge = tune if _target.may_time() else tuning.estimate
-        ahead = functools.partial(_likely_mergers, rewrites, cases, schedule)
+        ahead = functools.partial(_likely_merges, patterns, tasks, schedule)
         _race(list(ops.values()), functools.partial(tune, ahead=ahead) if choose is tune else choose)
-        for rewrite in rewrites:
-            merged = _propose(rewrite, cases, schedule)
+        for pattern in patterns:
+            merged = _propose(pattern, tasks, schedule)
             _race(merged, choose)
-            for case in merged:
-                if case.choice:
-                    cases = _adopt(case, cases)
+            for task in merged:
+                if task.choice:
+                    tasks = _adopt(task, tasks)
                 else:
-                    _reject(case, schedule)
+                    _reject(task, schedule)
         unchecked = _target.current is _target.Target.GPU and not _target.may_time()
-        return _confirm(cases, tune, schedule) if unchecked else cases
+        return _confirm(tasks, tune, schedule) if unchecked else tasks
 
 
-def _likely_mergers(
-    rewrites: Sequence[merge.Rewrite], cases: Sequence[Case], schedule: Schedule
-) -> Iterator[Heat]:
+def _likely_merges(
+    patterns: Sequence[merge.FusionPattern], tasks: Sequence[TuningTask], schedule: Schedule
+) -> Iterator[ShapeBucket]:
     """One of each kind that the rewrites would propose if none were kept before it. Leaves no trace."""
-    static = [dataclasses.replace(case, notes={}) for case in cases if case.site and not case.site.dynamic]
-    for rewrite in rewrites:
-        heats = (case.own for case in _propose(rewrite, static, schedule.copy()) if case.own)
-        yield from {(h.rivals.site.entry.summary, h.rivals.site.fused(False)): h for h in heats}.values()
+    static = [dataclasses.replace(task, notes={}) for task in tasks if task.group and not task.group.dynamic]
+    for pattern in patterns:
+        buckets = (task.own for task in _propose(pattern, static, schedule.copy()) if task.own)
+        yield from {
+            (h.requests.group.pending_op.summary, h.requests.group.fused(False)): h for h in buckets
+        }.values()
 
 
-def _confirm(cases: Sequence[Case], check: _Judge, schedule: Schedule) -> list[Case]:
-    """A merged site whose kernels all fail the check falls apart again."""
-    _race([case for case in reversed(cases) if case.choice], check)
+def _confirm(tasks: Sequence[TuningTask], check: _Judge, schedule: Schedule) -> list[TuningTask]:
+    """A merged fusion group whose kernels all fail the check falls apart again."""
+    _race([task for task in reversed(tasks) if task.choice], check)
     confirmed = []
-    for case in cases:
-        if case.members and not case.choice:
-            _reject(case, schedule)
-            confirmed += _confirm(case.members[::-1], check, schedule)
+    for task in tasks:
+        if task.members and not task.choice:
+            _reject(task, schedule)
+            confirmed += _confirm(task.members[::-1], check, schedule)
         else:
-            confirmed.append(case)
+            confirmed.append(task)
     return confirmed
 
 
-def _race(cases: Sequence[Case], judge: _Judge) -> None:
-    groups = _equal(cases)
-    for leader, *_ in groups:
+def _race(tasks: Sequence[TuningTask], judge: _Judge) -> None:
+    equal = _equal(tasks)
+    for leader, *_ in equal:
         with leader.attempt():
-            leader.heats = leader.heats or _heats(leader)
-    judge([heat for leader, *_ in groups for heat in leader.heats])
-    for leader, *others in groups:
-        for case in others:
-            case.follow(leader)
-    for case in _open(cases):
-        with case.attempt():
-            case.conclude()
+            leader.buckets = leader.buckets or _buckets(leader)
+    judge([bucket for leader, *_ in equal for bucket in leader.buckets])
+    for leader, *others in equal:
+        for task in others:
+            task.follow(leader)
+    for task in _open(tasks):
+        with task.attempt():
+            task.conclude()
 
 
-def _open(cases: Iterable[Case]) -> list[Case]:
-    return [case for case in cases if case.excuse is None]
+def _open(tasks: Iterable[TuningTask]) -> list[TuningTask]:
+    return [task for task in tasks if task.fallback_reason is None]
 
 
-def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, Case]) -> list[Case]:
+def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, TuningTask]) -> list[TuningTask]:
     """The cases, from the last to the first."""
     if V.graph.fx_wrapper:
-        raise Refusal("our kernels cannot be launched from an FX wrapper")
+        raise Unsupported("our kernels cannot be launched from an FX wrapper")
     if _switches.batch_invariant():
-        raise Refusal("batch_invariant is set, and our choice of a kernel depends on the batch")
+        raise Unsupported("batch_invariant is set, and our choice of a kernel depends on the batch")
     if _compat.spans_streams_or_pools(scheduler):
-        raise Refusal("the graph uses several streams or memory pools")
+        raise Unsupported("the graph uses several streams or memory pools")
     names = sorted(ops, key=lambda name: -schedule.position[schedule.writer[name]])
     for name in names:
-        with (case := ops[name]).attempt():
-            case.site = planner.plan(schedule, name, case.entry)
-    crowded = planner.crowd_the_cache([case.site for case in ops.values() if case.site])
-    for case in (ops[name] for name in names):
-        with case.attempt():
-            if case.site:
-                site = dataclasses.replace(case.site, crowded=crowded)
-                case.site = tf32.following_the_switch(
-                    tf32.like_the_vendors(planner.with_prologue(schedule, site))
+        with (task := ops[name]).attempt():
+            task.group = planner.plan(schedule, name, task.pending_op)
+    weights_exceed_l2 = planner.weights_exceed_l2([task.group for task in ops.values() if task.group])
+    for task in (ops[name] for name in names):
+        with task.attempt():
+            if task.group:
+                group = dataclasses.replace(task.group, weights_exceed_l2=weights_exceed_l2)
+                task.group = tf32.following_the_switch(
+                    tf32.like_the_vendors(planner.with_prologue(schedule, group))
                 )
-                case.own = Heat(Rivals(case.site), {})
+                task.own = ShapeBucket(RequestCache(task.group), {})
     return [ops[name] for name in names]
 
 
-def _propose(rewrite: merge.Rewrite, cases: Sequence[Case], schedule: Schedule) -> list[Case]:
-    free, merged = {id(case.site): case for case in cases if case.site and case.own}, []
+def _propose(
+    pattern: merge.FusionPattern, tasks: Sequence[TuningTask], schedule: Schedule
+) -> list[TuningTask]:
+    free, merged = {id(task.group): task for task in tasks if task.group and task.own}, []
     while free:
-        case = free.pop(next(iter(free)))
-        assert case.site
+        task = free.pop(next(iter(free)))
+        assert task.group
         try:
-            if merger := rewrite.propose(
-                case.site, [other.site for other in free.values() if other.site], schedule
+            if proposal := pattern.propose(
+                task.group, [other.group for other in free.values() if other.group], schedule
             ):
-                site = merge.merge(rewrite.NAME, merger, schedule)
-                members = [*(free.pop(id(member)) for member in site.members[:-1]), case]
-                merged.append(Case(site.entry, site, Heat(Rivals(site), {}, members), notes=case.notes))
-                schedule.claim(site.kernels)
+                group = merge.merge(pattern.NAME, proposal, schedule)
+                members = [*(free.pop(id(member)) for member in group.members[:-1]), task]
+                merged.append(
+                    TuningTask(
+                        group.pending_op,
+                        group,
+                        ShapeBucket(RequestCache(group), {}, members),
+                        notes=task.notes,
+                    )
+                )
+                schedule.claim(group.kernels)
         except Exception as error:
-            case.notes[rewrite.NAME] = reason_for(error)
+            task.notes[pattern.NAME] = reason_for(error)
     return merged
 
 
-def _adopt(merged: Case, cases: list[Case]) -> list[Case]:
+def _adopt(merged: TuningTask, tasks: list[TuningTask]) -> list[TuningTask]:
     *others, last = map(id, merged.members)
-    return [merged if id(case) == last else case for case in cases if id(case) not in others]
+    return [merged if id(task) == last else task for task in tasks if id(task) not in others]
 
 
-def _reject(merged: Case, schedule: Schedule) -> None:
-    assert merged.site
-    merged.notes[merged.site.rewrite] = merged.excuse or ""
-    schedule.release(merged.site.kernels)
-    for member in merged.site.members:
+def _reject(merged: TuningTask, schedule: Schedule) -> None:
+    assert merged.group
+    merged.notes[merged.group.pattern] = merged.fallback_reason or ""
+    schedule.release(merged.group.kernels)
+    for member in merged.group.members:
         schedule.claim(member.kernels)
 
 
-def _equal(cases: Iterable[Case]) -> list[list[Case]]:
-    groups: dict[str, list[Case]] = {}
-    for case in _open(cases):
-        with case.attempt():
-            assert case.site and case.own
-            fingerprint = cache.fingerprint(case.site, case.own.rivals.of(case.own.favourite))
-            groups.setdefault(fingerprint + case.own.rival.recipe, []).append(case)
-    return list(groups.values())
+def _equal(tasks: Iterable[TuningTask]) -> list[list[TuningTask]]:
+    equal: dict[str, list[TuningTask]] = {}
+    for task in _open(tasks):
+        with task.attempt():
+            assert task.group and task.own
+            fingerprint = cache.fingerprint(task.group, task.own.requests.of(task.own.best_estimated))
+            equal.setdefault(fingerprint + task.own.baseline.recipe, []).append(task)
+    return list(equal.values())
 
 
-def _heats(case: Case) -> list[Heat]:
-    assert case.site
-    ladder = shape_buckets.ladder(case.site)
-    if len(ladder) > 1 and _switches.eager_bits():
-        raise Refusal("eager's bits are asked for, which cannot be checked at every dynamic size")
-    if len(ladder) > 1 and V.graph.cpp_wrapper:
+def _buckets(task: TuningTask) -> list[ShapeBucket]:
+    assert task.group
+    bucket_sizes = shape_buckets.bucket_sizes(task.group)
+    if len(bucket_sizes) > 1 and _switches.eager_bits():
+        raise Unsupported("eager's bits are asked for, which cannot be checked at every dynamic size")
+    if len(bucket_sizes) > 1 and V.graph.cpp_wrapper:
         if not _target.forced():
-            raise Refusal("its sizes are dynamic, and only the Python wrapper can choose a kernel by size")
-        ladder = ladder[-1:]
-    ranked = [heat for heat in map(case.heat_at, ladder) if heat.choices]
+            raise Unsupported(
+                "its sizes are dynamic, and only the Python wrapper can choose a kernel by size"
+            )
+        bucket_sizes = bucket_sizes[-1:]
+    ranked = [bucket for bucket in map(task.bucket_at, bucket_sizes) if bucket.choices]
     # Ranking may have added guards.
-    return [heat for heat in ranked if not heat.sizes or shape_buckets.allowed(heat.sizes)] or [
-        case.heat_at({})
+    return [bucket for bucket in ranked if not bucket.sizes or shape_buckets.allowed(bucket.sizes)] or [
+        task.bucket_at({})
     ]

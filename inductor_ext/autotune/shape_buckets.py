@@ -1,4 +1,4 @@
-"""The sizes at which a site with dynamic sizes is raced.
+"""The sizes at which a fusion group with dynamic sizes is raced.
 
 They form a ladder from the least that the graph's guards allow up to where the GPU is full. Past that, the
 order of the rivals no longer changes.
@@ -12,32 +12,36 @@ import sympy
 from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import Values, assuming, hint, plain
-from inductor_ext.fusion.group import Site
+from inductor_ext.fusion.group import FusionGroup
 
-_RUNG = 4  # times the work of the rung below
-_MOST_RUNGS = 7
+_GROWTH = 4  # times the work of the rung below
+_MOST_BUCKETS = 7
 _FULL = 100_000  # cycles, against which launches and partial waves no longer count
-_LONGEST_CLIMB = 12
+_MOST_STEPS = 12
 
 
-def ladder(site: Site) -> list[Values]:
+def bucket_sizes(group: FusionGroup) -> list[Values]:
     """By rising work. The sizes of the call being compiled are among them, as an empty mapping."""
-    if not site.dynamic:
+    if not group.dynamic:
         return [{}]
-    below, above = list(_rungs(site, -1))[::-1], []
-    for lower, upper in itertools.pairwise(itertools.chain([{}], _rungs(site, 1))):
-        before, after = _cycles(site, lower), _cycles(site, upper)
-        if before >= _FULL and after / before >= 0.7 * work(site, upper) / work(site, lower):
+    below, above = list(_outwards(group, -1))[::-1], []
+    for lower, upper in itertools.pairwise(itertools.chain([{}], _outwards(group, 1))):
+        before, after = _cycles(group, lower), _cycles(group, upper)
+        if before >= _FULL and after / before >= 0.7 * work(group, upper) / work(group, lower):
             break
         above.append(upper)
-    rungs: list[Values] = [*below, {}, *above]
-    every = math.ceil(len(rungs) / _MOST_RUNGS)
-    return [rung for i, rung in enumerate(rungs) if (i - len(below)) % every == 0 or i in (0, len(rungs) - 1)]
+    all_sizes: list[Values] = [*below, {}, *above]
+    every = math.ceil(len(all_sizes) / _MOST_BUCKETS)
+    return [
+        sizes
+        for i, sizes in enumerate(all_sizes)
+        if (i - len(below)) % every == 0 or i in (0, len(all_sizes) - 1)
+    ]
 
 
-def work(site: Site, values: Values) -> int:
+def work(group: FusionGroup, values: Values) -> int:
     with assuming(values):
-        return hint(site.work)
+        return hint(group.work)
 
 
 def allowed(values: Values) -> bool:
@@ -56,23 +60,23 @@ def _holds(condition: sympy.Basic) -> bool:
         return False
 
 
-def _cycles(site: Site, values: Values) -> float:
+def _cycles(group: FusionGroup, values: Values) -> float:
     with assuming(values):
-        return site.problem.stock_cycles(site.epilogue)
+        return group.problem.stock_cycles(group.epilogue)
 
 
-def _rungs(site: Site, direction: int) -> Iterator[Values]:
+def _outwards(group: FusionGroup, direction: int) -> Iterator[Values]:
     """From the call's own sizes outwards. It is batches and rows that vary in a model, if anything does."""
-    batches, rows, _ = site.problem.output.size
-    symbols = sorted(plain(batches * rows).free_symbols or site.work.free_symbols, key=str)
-    last = work(site, {})
-    degree = math.log2(work(site, {symbol: 2 * hint(symbol) for symbol in symbols}) / last)
-    for step in range(1, _LONGEST_CLIMB):
-        factor = _RUNG ** (direction * step / max(degree, 1))
+    batches, rows, _ = group.problem.output.size
+    symbols = sorted(plain(batches * rows).free_symbols or group.work.free_symbols, key=str)
+    last = work(group, {})
+    degree = math.log2(work(group, {symbol: 2 * hint(symbol) for symbol in symbols}) / last)
+    for step in range(1, _MOST_STEPS):
+        factor = _GROWTH ** (direction * step / max(degree, 1))
         # A guard may well ask for the same divisors as the call has.
         options = ({s: _scaled(s, factor, divisors) for s in symbols} for divisors in (64, 1))
         for values in filter(allowed, options):
-            if (amount := work(site, values)) > 0 and (amount / last) ** direction >= 2:
+            if (amount := work(group, values)) > 0 and (amount / last) ** direction >= 2:
                 last = amount
                 yield values
                 break

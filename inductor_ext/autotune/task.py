@@ -1,4 +1,4 @@
-"""One site on its way to a decision."""
+"""One fusion group on its way to a decision."""
 
 import contextlib
 import dataclasses
@@ -6,32 +6,32 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from inductor_ext import _failure
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import Values, assuming, hint
-from inductor_ext.fusion.group import Site
-from inductor_ext.fusion.pending import Entry
+from inductor_ext.fusion.group import FusionGroup
+from inductor_ext.fusion.pending import PendingOp
 
 from . import dispatch, shape_buckets
 from .benchmark import generate
-from .benchmark.generate import Rivals
+from .benchmark.generate import RequestCache
 from .choices import Choice, rank
-from .race import Outcome, Rival
+from .race import Baseline, Outcome
 
 APART = "separate kernels"
 
 
 def reason_for(error: Exception) -> str:
-    return str(error) if isinstance(error, Refusal) else _failure.excuse(error, "tuning")
+    return str(error) if isinstance(error, Unsupported) else _failure.fallback_reason(error, "tuning")
 
 
 @dataclasses.dataclass
-class Heat:
-    """A site at one value of its sizes."""
+class ShapeBucket:
+    """A fusion group at one value of its sizes."""
 
-    rivals: Rivals
+    requests: RequestCache
     sizes: Values
-    members: Sequence["Case"] = ()
-    """Those that were decided for the parts of a merged site."""
+    members: Sequence["TuningTask"] = ()
+    """Those that were decided for the parts of a merged fusion group."""
     outcome: Outcome | None = None
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     """Of the strategies, once the choices are ranked."""
@@ -39,27 +39,27 @@ class Heat:
     @functools.cached_property
     def choices(self) -> list[Choice]:
         with assuming(self.sizes):
-            choices, self.refusals = rank(self.rivals.site)
+            choices, self.refusals = rank(self.requests.group)
         return choices
 
     @property
-    def rival(self) -> Rival:
+    def baseline(self) -> Baseline:
         with assuming(self.sizes):
-            return rival_for(self.rivals, self.members)
+            return baseline_for(self.requests, self.members)
 
     @property
-    def favourite(self) -> Choice:
-        if choice := next(filter(self.rivals.can_generate, self.choices), None):
+    def best_estimated(self) -> Choice:
+        if choice := next(filter(self.requests.can_generate, self.choices), None):
             return choice
-        raise Refusal("no candidate is left" if self.choices else "no strategy takes it")
+        raise Unsupported("no candidate is left" if self.choices else "no strategy takes it")
 
     @property
-    def winners_name(self) -> str | None:
+    def winner_name(self) -> str | None:
         return self.outcome.winner if self.outcome else None
 
     @property
     def winner(self) -> Choice | None:
-        name = self.winners_name
+        name = self.winner_name
         return next(choice for choice in self.choices if choice.name == name) if name else None
 
     @contextlib.contextmanager
@@ -73,14 +73,14 @@ class Heat:
 
 
 @dataclasses.dataclass
-class Case:
-    entry: Entry
-    site: Site | None = None
-    own: Heat | None = None
+class TuningTask:
+    pending_op: PendingOp
+    group: FusionGroup | None = None
+    own: ShapeBucket | None = None
     """At the sizes of the call being compiled."""
-    heats: list[Heat] = dataclasses.field(default_factory=list)
+    buckets: list[ShapeBucket] = dataclasses.field(default_factory=list)
     """By rising work."""
-    excuse: str | None = None
+    fallback_reason: str | None = None
     """Why the op stays with stock, if no race is the reason."""
     choice: Choice | None = None
     """What is to be installed."""
@@ -90,7 +90,7 @@ class Case:
     """Why rewrites were not kept."""
 
     @property
-    def members(self) -> Sequence["Case"]:
+    def members(self) -> Sequence["TuningTask"]:
         return self.own.members if self.own else ()
 
     @contextlib.contextmanager
@@ -101,48 +101,55 @@ class Case:
             self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
-        self.excuse, self.choice, self.branches = reason_for(error), None, []
+        self.fallback_reason, self.choice, self.branches = reason_for(error), None, []
 
-    def heat_at(self, sizes: Values) -> Heat:
+    def bucket_at(self, sizes: Values) -> ShapeBucket:
         assert self.own
-        return Heat(self.own.rivals, sizes, self.members) if sizes else self.own
+        return ShapeBucket(self.own.requests, sizes, self.members) if sizes else self.own
 
-    def follow(self, leader: "Case") -> None:
-        """Take the outcomes of an equal site."""
-        self.excuse, self.heats = leader.excuse, [self.heat_at(heat.sizes) for heat in leader.heats]
-        for ours, theirs in zip(self.heats, leader.heats, strict=True):
+    def follow(self, leader: "TuningTask") -> None:
+        """Take the outcomes of an equal fusion group."""
+        self.fallback_reason, self.buckets = (
+            leader.fallback_reason,
+            [self.bucket_at(bucket.sizes) for bucket in leader.buckets],
+        )
+        for ours, theirs in zip(self.buckets, leader.buckets, strict=True):
             ours.outcome = theirs.outcome
 
     def conclude(self) -> None:
-        assert self.site and self.own
-        site, heats = self.site, self.heats
-        winners = [(shape_buckets.work(site, heat.sizes), heat.winners_name) for heat in heats]
-        branches = [(least, heats[i].winner) for i, least in dispatch.thresholds(winners).items()]
-        if self.members and (lost := next((heat for heat in heats if not heat.winner), None)):
-            raise Refusal(lost.outcome.reason if lost.outcome else "it was not raced")
-        branching = len(branches) > 1 or (site.condition and branches[0][1])
-        self.choice = dispatch.Dispatch(self.own.rivals, branches) if branching else branches[0][1]
+        assert self.group and self.own
+        group, buckets = self.group, self.buckets
+        winners = [(shape_buckets.work(group, bucket.sizes), bucket.winner_name) for bucket in buckets]
+        branches = [(least, buckets[i].winner) for i, least in dispatch.thresholds(winners).items()]
+        if self.members and (lost := next((bucket for bucket in buckets if not bucket.winner), None)):
+            raise Unsupported(lost.outcome.reason if lost.outcome else "it was not raced")
+        branching = len(branches) > 1 or (group.condition and branches[0][1])
+        self.choice = dispatch.Dispatch(self.own.requests, branches) if branching else branches[0][1]
         self.branches = branches
 
-    def as_rival(self) -> Rival:
+    def as_baseline(self) -> Baseline:
         """What runs at the sizes that are assumed now."""
-        assert self.site and self.own
-        rivals, work = self.own.rivals, hint(self.site.work)
+        assert self.group and self.own
+        requests, work = self.own.requests, hint(self.group.work)
         choice = next((choice for least, choice in reversed(self.branches) if work >= least), None)
         if choice is None:
-            return rival_for(rivals, ())
-        return Rival(choice.name, choice.name, choice.config.cycles, functools.partial(rivals.of, choice))
+            return baseline_for(requests, ())
+        return Baseline(
+            choice.name, choice.name, choice.config.cycles, functools.partial(requests.of, choice)
+        )
 
 
-def rival_for(rivals: Rivals, members: Sequence[Case]) -> Rival:
-    site = rivals.site
+def baseline_for(requests: RequestCache, members: Sequence[TuningTask]) -> Baseline:
+    group = requests.group
     if not members:
-        return Rival(site.stock_name, "", site.problem.stock_cycles(site.epilogue), lambda: rivals.stock)
-    parts = [member.as_rival() for member in members]
-    cycles = sum(part.cycles for part in parts) + site.cycles_around
+        return Baseline(
+            group.stock_name, "", group.problem.stock_cycles(group.epilogue), lambda: requests.stock
+        )
+    parts = [member.as_baseline() for member in members]
+    cycles = sum(part.cycles for part in parts) + group.cycles_around
     if not any(part.recipe for part in parts):
-        return Rival(site.stock_name, "", cycles, lambda: rivals.stock)
+        return Baseline(group.stock_name, "", cycles, lambda: requests.stock)
     recipe = " then ".join(part.recipe for part in parts)
-    return Rival(
-        APART, recipe, cycles, lambda: generate.apart(site, APART, [part.generate() for part in parts])
+    return Baseline(
+        APART, recipe, cycles, lambda: generate.apart(group, APART, [part.generate() for part in parts])
     )

@@ -9,21 +9,21 @@ from . import cache, race
 from .benchmark import precompile
 from .progress import Progress
 from .race import Race
-from .task import Heat
+from .task import ShapeBucket
 
 
-def estimate(heats: Sequence[Heat]) -> None:
+def estimate(buckets: Sequence[ShapeBucket]) -> None:
     """By the cost model, with nothing built or checked."""
-    for heat in heats:
-        with heat.attempt():
-            heat.outcome = race.by_estimate(heat.rivals.site, heat.favourite, heat.rival)
+    for bucket in buckets:
+        with bucket.attempt():
+            bucket.outcome = race.by_estimate(bucket.requests.group, bucket.best_estimated, bucket.baseline)
 
 
 def decide(
-    heats: Sequence[Heat],
+    buckets: Sequence[ShapeBucket],
     built: precompile.Built,
     progress: Progress,
-    ahead: Callable[[], Iterable[Heat]] = tuple,
+    ahead: Callable[[], Iterable[ShapeBucket]] = tuple,
 ) -> None:
     """Kernels compile while later ones are generated, and while earlier ones race.
 
@@ -31,27 +31,29 @@ def decide(
     """
     races = []
     with precompile.unbundled():
-        for heat in progress.over(heats, "generating"):
-            with heat.attempt():
-                site, best, rival = heat.rivals.site, heat.favourite, heat.rival
-                heat.outcome = race.foregone(site, best, rival)
-                if heat.outcome is None:
-                    key = cache.key(site, heat.rivals.of(best), rival.recipe)
-                    heat.outcome = cache.recall(key, heat.choices)
-                if heat.outcome is None:
-                    races.append((heat, key, _start(Race(heat.rivals, heat.choices, rival), built)))
-        for heat in ahead() if races else ():
-            with heat.attempt():
-                if not race.foregone(heat.rivals.site, heat.favourite, heat.rival):
-                    _start(Race(heat.rivals, heat.choices, heat.rival), built)
+        for bucket in progress.over(buckets, "generating"):
+            with bucket.attempt():
+                group, best, baseline = bucket.requests.group, bucket.best_estimated, bucket.baseline
+                bucket.outcome = race.foregone(group, best, baseline)
+                if bucket.outcome is None:
+                    key = cache.key(group, bucket.requests.of(best), baseline.recipe)
+                    bucket.outcome = cache.recall(key, bucket.choices)
+                if bucket.outcome is None:
+                    races.append(
+                        (bucket, key, _start(Race(bucket.requests, bucket.choices, baseline), built))
+                    )
+        for bucket in ahead() if races else ():
+            with bucket.attempt():
+                if not race.foregone(bucket.requests.group, bucket.best_estimated, bucket.baseline):
+                    _start(Race(bucket.requests, bucket.choices, bucket.baseline), built)
         with unset_fake_temporarily(), torch.no_grad():
-            for heat, key, contest in progress.over(races, "racing"):
-                with heat.attempt(), torch.cuda.device(heat.rivals.site.node.get_device()):
-                    heat.outcome = contest.run(built)
-                    cache.remember(key, heat.outcome)
+            for bucket, key, tuner in progress.over(races, "racing"):
+                with bucket.attempt(), torch.cuda.device(bucket.requests.group.node.get_device()):
+                    bucket.outcome = tuner.run(built)
+                    cache.remember(key, bucket.outcome)
 
 
-def _start(contest: Race, built: precompile.Built) -> Race:
+def _start(tuner: Race, built: precompile.Built) -> Race:
     with unset_fake_temporarily():
-        built.start(contest.sources)
-    return contest
+        built.start(tuner.sources)
+    return tuner

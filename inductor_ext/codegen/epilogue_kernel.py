@@ -18,7 +18,7 @@ from torch.utils._ordered_set import OrderedSet
 
 from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
-from inductor_ext.problem.indexing import Part
+from inductor_ext.problem.indexing import EpilogueRegion
 from inductor_ext.problem.matrix import COLS, ROWS, simplify
 from inductor_ext.problem.partial_sums import ColumnSum, sums_16_bit_values
 from inductor_ext.problem.tensor import is_multiple
@@ -63,13 +63,13 @@ class TileKernel(TritonTemplateKernel):
         self._sums: Sequence[ColumnSum] = ()
         super().__init__(**stock)
 
-    def _generate(self, part: Part, results: Sequence[Any]) -> None:
+    def _generate(self, region: EpilogueRegion, results: Sequence[Any]) -> None:
         """`results` holds the product, and the second if there is one."""
-        values = {read: self._partners(results[at.second], at.partner) for read, at in part.sources.items()}
-        self._results, self._sums = results, part.sums
-        for step in part.steps:
-            with V.set_ops_handler(_FromRegisters(values)), self.set_current_node(step.node):
-                step.run()
+        values = {read: self._partners(results[at.second], at.partner) for read, at in region.sources.items()}
+        self._results, self._sums = results, region.sums
+        for placed in region.nodes:
+            with V.set_ops_handler(_FromRegisters(values)), self.set_current_node(placed.node):
+                placed.run()
 
     def _partners(self, value: Any, distance: int) -> Any:
         if not distance:
@@ -181,7 +181,7 @@ class TileKernel(TritonTemplateKernel):
     def _along_rows(self, reduction_type: str, value: Any) -> Any:
         """If a row is wider than a tile, the template has set up a team."""
         if (key := (reduction_type, value)) not in self.cse.reduction_cache:
-            count, team = jinja.code(self._size[2]), self.config.constants.get("TEAM", 1)
+            count, ctas = jinja.code(self._size[2]), self.config.constants.get("CTAS_PER_ROW", 1)
             exists = " & ".join(self._masks(["COLS"])) or None
 
             def per_row(code: str) -> Any:
@@ -191,13 +191,13 @@ class TileKernel(TritonTemplateKernel):
                 f"tl.sum({self._tile_or_zeros(value)}.to(tl.float32), 1, keep_dims=True)"
             )
             if reduction_type != "sum":
-                mean = f"{total} / {count if team == 1 else 'BLOCK_N'}"
+                mean = f"{total} / {count if ctas == 1 else 'BLOCK_N'}"
                 squares = per_row(f"tiles.squares_about({mean}, {self._tile_or_zeros(value)}, {exists})")
-            if team > 1:
+            if ctas > 1:
                 local = f"{total}, {squares}"
                 total, squares = (self.cse.newvar(dtype=torch.float32, shape=("ROWS", "1")) for _ in range(2))
                 self.compute.writeline(
-                    f"{total}, {squares} = team.pool({local}, post, message, TEAM, BLOCK_N)"
+                    f"{total}, {squares} = team.pool({local}, mailbox, message, CTAS_PER_ROW, BLOCK_N)"
                 )
                 self.compute.writeline("message += 1")
             moments = per_row(f"{total} / {count}"), squares, per_row(f"{total} * 0 + {count}")

@@ -107,7 +107,7 @@ class TemplateKernel(TileKernel):
         self._flops = 2 * problem.products
         self._wide = not self._fits_32_bits(epilogue)
         constants = {**config.constants, "INDEX": self.index_dtype}
-        options = {"launch_pdl": config.overlaps, "maxnreg": config.registers}
+        options = {"launch_pdl": config.pdl, "maxnreg": config.registers}
         super().__init__(
             epilogue,
             config,
@@ -213,7 +213,7 @@ class TemplateKernel(TileKernel):
                 ops.store(
                     prologue.source.buffer, prologue.source.index, self._rounded(product, prologue.source)
                 )
-            self._generate(prologue.part, [])
+            self._generate(prologue.region, [])
             value = self._tile_or_zeros(self.cse.store_cache[operand.buffer])
             self.compute.writeline(f"a = {value}.to({triton_type(operand.dtype)})")
             self.codegen_body()
@@ -234,9 +234,9 @@ class TemplateKernel(TileKernel):
             if second:
                 results.append(self._rounded("second", second.output))
                 ops.store(second.output.buffer, second.output.index, results[1])
-            for part in self.epilogue.parts:
-                with self._inside(part.start, part.size, results, part.masked):
-                    self._generate(part, results)
+            for region in self.epilogue.regions:
+                with self._inside(region.start, region.size, results, region.masked):
+                    self._generate(region, results)
             self.codegen_body()
         return _EPILOGUE
 

@@ -15,12 +15,12 @@ from inductor_ext.problem.matrix import ROWS
 from inductor_ext.problem.prologue import Prologue
 
 from .origins import op_names
-from .pending import Entry
+from .pending import PendingOp
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
-    entry: Entry
+class FusionGroup:
+    pending_op: PendingOp
     node: BaseSchedulerNode
     """Stock's node for the op itself."""
     kernels: tuple[BaseSchedulerNode, ...]
@@ -29,24 +29,24 @@ class Site:
     epilogue: Epilogue
     refusals: dict[str, str]
     """Why other pointwise kernels that read the result stay outside."""
-    feeder: BaseSchedulerNode | None = None
+    producer: BaseSchedulerNode | None = None
     """A pointwise kernel that computes the first operand. A choice may take it in, or run after it."""
     prologue: Prologue | None = None
     """The feeder's code."""
-    crowded: bool = False
+    weights_exceed_l2: bool = False
     """Whether the graph has so many weights that none stay in L2 from one call to the next."""
     condition: str = ""
     """Code for the wrapper. In a call in which it is false, stock's kernels must run."""
-    rewrite: str = ""
-    """The name of the one that merged `members`, and kernels `before` and `after` them, into this site."""
-    members: tuple["Site", ...] = ()
+    pattern: str = ""
+    """The name of the one that merged `members`, and the kernels `before` and `after` them."""
+    members: tuple["FusionGroup", ...] = ()
     before: tuple[BaseSchedulerNode, ...] = ()
     after: tuple[BaseSchedulerNode, ...] = ()
 
     @property
-    def rewrites(self) -> list[str]:
-        inner = [name for member in self.members for name in member.rewrites]
-        return list(dict.fromkeys(filter(None, [*inner, self.rewrite])))
+    def patterns(self) -> list[str]:
+        inner = [name for member in self.members for name in member.patterns]
+        return list(dict.fromkeys(filter(None, [*inner, self.pattern])))
 
     @property
     def buffer(self) -> ir.Buffer:
@@ -55,7 +55,7 @@ class Site:
     @functools.cached_property
     def work(self) -> sympy.Expr:
         """The count of multiply-adds without its constant factor. So it is 1 unless a size is dynamic."""
-        return plain(sympy.prod(self.problem.output.size) * self.problem.depth).as_coeff_Mul()[1]
+        return plain(sympy.prod(self.problem.output.size) * self.problem.sum_length).as_coeff_Mul()[1]
 
     @property
     def dynamic(self) -> bool:
@@ -67,14 +67,14 @@ class Site:
         return self.dynamic or bool(self.condition)
 
     @property
-    def ops(self) -> list["Site"]:
-        """The sites of single ops that it consists of."""
+    def ops(self) -> list["FusionGroup"]:
+        """The fusion groups of single ops that it consists of."""
         return [op for member in self.members for op in member.ops] or [self]
 
     @property
     def stock_name(self) -> str:
-        first = "Inductor template" if self.node.is_template() else self.entry.vendor
-        return first + " + pointwise" * (len(self.kernels) > 1 or self.feeder is not None)
+        first = "Inductor template" if self.node.is_template() else self.pending_op.vendor
+        return first + " + pointwise" * (len(self.kernels) > 1 or self.producer is not None)
 
     @property
     def cycles_around(self) -> float:
@@ -105,5 +105,5 @@ class Site:
             inner = [name for member in self.members for name in member.fused(False)]
             last = op_names([node for kernel in self.after for node in kernel.get_nodes()], self.node)
             return tuple(dict.fromkeys([*inner, *last]))
-        first = op_names(self.feeder.get_nodes()) if self.feeder and with_prologue else ()
-        return first + op_names([step.node for step in self.epilogue.steps], self.node)
+        first = op_names(self.producer.get_nodes()) if self.producer and with_prologue else ()
+        return first + op_names([placed.node for placed in self.epilogue.nodes], self.node)

@@ -1,4 +1,4 @@
-"""Makes one site of several, or of one and more of stock's kernels, as a rewrite proposes."""
+"""Makes one fusion group of several, or of one and more of stock's kernels, as a rewrite proposes."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,86 +8,90 @@ import sympy
 from torch._inductor.scheduler import BaseSchedulerNode
 
 from inductor_ext import _switches
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.base import Problem
 from inductor_ext.problem.epilogue import Epilogue
-from inductor_ext.problem.indexing import Part
+from inductor_ext.problem.indexing import EpilogueRegion
 from inductor_ext.problem.loop_body import Trace
 from inductor_ext.problem.matrix import simplify
 from inductor_ext.templates.base import Strategy
 
-from .group import Site
+from .group import FusionGroup
 from .schedule import Schedule, require_fusible
 
 
 @dataclasses.dataclass(frozen=True)
-class Merger:
-    members: Sequence[Site]
+class Proposal:
+    members: Sequence[FusionGroup]
     """In an order in which they can run. Our kernel stands for the last one's op."""
     problem: Problem
-    parts: Sequence[Part]
+    regions: Sequence[EpilogueRegion]
     strategies: Sequence[Strategy]
     before: Sequence[BaseSchedulerNode] = ()
     after: Sequence[BaseSchedulerNode] = ()
 
 
-class Rewrite(Protocol):
-    """A module of `lowering.rewrites`. What it proposes is kept if it beats the best for its parts."""
+class FusionPattern(Protocol):
+    """A module of `lowering.patterns`. What it proposes is kept if it beats the best for its parts."""
 
     NAME: str
 
-    def propose(self, site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-        """`earlier` holds the sites that it may merge `site` with, the nearest first. May raise `Refusal`."""
+    def propose(
+        self, group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule
+    ) -> Proposal | None:
+        """`earlier` holds the groups that it may merge with, the nearest first. May raise `Unsupported`."""
 
 
-def merge(name: str, merger: Merger, schedule: Schedule) -> Site:
-    *others, last = merger.members
-    extra = [*merger.before, *merger.after]
+def merge(name: str, proposal: Proposal, schedule: Schedule) -> FusionGroup:
+    *others, last = proposal.members
+    extra = [*proposal.before, *proposal.after]
     kernels = [*last.kernels, *(kernel for member in others for kernel in member.kernels), *extra]
     require_fusible(kernels)
     if any(kernel.has_aliasing_or_mutation() for kernel in kernels):
-        raise Refusal("it updates a tensor in place")
+        raise Unsupported("it updates a tensor in place")
     if not schedule.can_be_one(kernels):
-        raise Refusal("another kernel must run between its parts")
+        raise Unsupported("another kernel must run between its parts")
     if _switches.eager_bits() and any(kernel.is_reduction() for kernel in kernels):
-        raise Refusal("it would sum in another order, and eager's bits are asked for")
-    problem = merger.problem
-    require_in_step(problem, merger.parts, kernels)
+        raise Unsupported("it would sum in another order, and eager's bits are asked for")
+    problem = proposal.problem
+    require_in_step(problem, proposal.regions, kernels)
     second = problem.second.output if problem.second else None
-    return Site(
-        dataclasses.replace(last.entry, strategies=merger.strategies),
+    return FusionGroup(
+        dataclasses.replace(last.pending_op, strategies=proposal.strategies),
         last.node,
         tuple(kernels),
         problem,
-        Epilogue.of(problem.output, merger.parts, schedule.unneeded(kernels), second),
+        Epilogue.of(problem.output, proposal.regions, schedule.unneeded(kernels), second),
         refusals={},
-        crowded=last.crowded,
+        weights_exceed_l2=last.weights_exceed_l2,
         condition=last.condition,
-        rewrite=name,
-        members=tuple(merger.members),
-        before=tuple(merger.before),
-        after=tuple(merger.after),
+        pattern=name,
+        members=tuple(proposal.members),
+        before=tuple(proposal.before),
+        after=tuple(proposal.after),
     )
 
 
-def require_in_step(problem: Problem, parts: Sequence[Part], kernels: Sequence[BaseSchedulerNode]) -> None:
+def require_in_step(
+    problem: Problem, regions: Sequence[EpilogueRegion], kernels: Sequence[BaseSchedulerNode]
+) -> None:
     """What the kernels write is not yet in memory, so a part may read only the element that is at hand."""
     unseen = {name for kernel in kernels for name in kernel.get_buffer_names()}
     if unseen & {operand.buffer for operand in problem.inputs.values()}:
-        raise Refusal("one of its products needs the result of another")
+        raise Unsupported("one of its products needs the result of another")
     results = [*problem.output.pieces, *([(0, problem.second.output)] if problem.second else [])]
     stored: list[tuple[str, sympy.Expr]] = []
-    for part in parts:
-        trace, whole = Trace.of(part.steps), part.size == problem.output.size
+    for region in regions:
+        trace, whole = Trace.of(region.nodes), region.size == problem.output.size
         at_hand = stored * whole + [
-            (matrix.buffer, matrix.columns(part.start - start, part.size[2]).index)
+            (matrix.buffer, matrix.columns(region.start - start, region.size[2]).index)
             for start, matrix in results
-            if whole or start <= part.start < start + matrix.size[2]
+            if whole or start <= region.start < start + matrix.size[2]
         ]
         for name, index in trace.loads:
-            if name in unseen and name not in trace.stores and (name, index) not in part.sources:
-                wanted = simplify(index, part.size)
+            if name in unseen and name not in trace.stores and (name, index) not in region.sources:
+                wanted = simplify(index, region.size)
                 if not any(name == buffer and (wanted - held).expand() == 0 for buffer, held in at_hand):
-                    raise Refusal("it reads a result in another order than it is computed in")
+                    raise Unsupported("it reads a result in another order than it is computed in")
         # The values of a window do not outlast it.
-        stored = stored + [(n, simplify(i, part.size)) for n, i in trace.stores.items()] if whole else []
+        stored = stored + [(n, simplify(i, region.size)) for n, i in trace.stores.items()] if whole else []

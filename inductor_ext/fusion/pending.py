@@ -14,12 +14,12 @@ from inductor_ext.templates.base import Strategy
 
 from .origins import current_source
 
-#: From a kernel's operands and output, once their strides are final. May raise `Refusal`.
+#: From a kernel's operands and output, once their strides are final. May raise `Unsupported`.
 ProblemFactory = Callable[[Sequence[ir.IRNode], ir.Buffer], Problem]
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class PendingOp:
     op: str
     summary: str
     vendor: str
@@ -35,26 +35,26 @@ class Entry:
 
 
 @dataclasses.dataclass
-class Ledger:
-    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+class Pending:
+    ops: dict[str, PendingOp] = dataclasses.field(default_factory=dict)
     """By the name of the output buffer."""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     apart: set[str] = dataclasses.field(default_factory=set)
     """The buffers that stock's scheduler must not fuse, but we may."""
 
 
-_ledgers: "weakref.WeakKeyDictionary[Any, Ledger]" = weakref.WeakKeyDictionary()
+_by_graph: "weakref.WeakKeyDictionary[Any, Pending]" = weakref.WeakKeyDictionary()
 
 
-def _current() -> Ledger:
-    return _ledgers.setdefault(V.graph, Ledger())
+def _current() -> Pending:
+    return _by_graph.setdefault(V.graph, Pending())
 
 
-def take() -> Ledger:
+def take() -> Pending:
     """For when stock has fused all that it will."""
-    book = _ledgers.pop(V.graph, Ledger())
-    V.graph.no_fuse_buffer_names -= book.apart
-    return book
+    noted = _by_graph.pop(V.graph, Pending())
+    V.graph.no_fuse_buffer_names -= noted.apart
+    return noted
 
 
 def keep_apart(name: str) -> None:
@@ -69,7 +69,7 @@ def unboxed(value: Any) -> Any:
     return value
 
 
-def follows_an_entry(x: ir.IRNode, steps: int = 2) -> bool:
+def follows_a_pending_op(x: ir.IRNode, steps: int = 2) -> bool:
     """Whether it is pointwise code on the result of an entered op, at most so many buffers on."""
     x = unboxed(x)
     code = x.data if isinstance(x, ir.ComputedBuffer) else x
@@ -77,20 +77,20 @@ def follows_an_entry(x: ir.IRNode, steps: int = 2) -> bool:
         return False
     reads = (V.graph.get_buffer(name) for name in code.get_read_names())
     return any(
-        read.get_name() in _current().entries or follows_an_entry(read, steps - 1)
+        read.get_name() in _current().ops or follows_a_pending_op(read, steps - 1)
         for read in reads
         if list(read.get_size()) == list(code.get_size())
     )
 
 
-def enter(result: Any, entry: Entry) -> None:
+def defer(result: Any, pending_op: PendingOp) -> None:
     """Have the kernel that stock lowered to `result` race against the entry's strategies."""
     result = unboxed(result)
     if isinstance(result, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TemplateBuffer):
         # One lowering may hand its op on to another. The inner one knows what the kernel computes.
-        _current().entries.setdefault(result.get_name(), entry)
+        _current().ops.setdefault(result.get_name(), pending_op)
     else:
-        leave_to_stock(entry.op, entry.summary, "stock rewrites it into other ops")
+        leave_to_stock(pending_op.op, pending_op.summary, "stock rewrites it into other ops")
 
 
 def leave_to_stock(op: str, summary: str, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Stock's kernels for one graph, and which of them a site has claimed."""
+"""Stock's kernels for one graph, and which of them a fusion group has claimed."""
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode, Sch
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem import aliasing
 from inductor_ext.problem.tensor import real_name
 
@@ -45,7 +45,7 @@ class Schedule:
             self._claims.pop(kernel, None)
 
     def is_free(self, kernel: BaseSchedulerNode) -> bool:
-        """Whether it is pointwise or a reduction, and no site has it."""
+        """Whether it is pointwise or a reduction, and no fusion group has it."""
         plain = type(kernel) in (SchedulerNode, FusedSchedulerNode) and not kernel.is_template()
         return plain and kernel not in self._claims
 
@@ -68,14 +68,17 @@ class Schedule:
     def pointwise_readers(self, name: str) -> list[BaseSchedulerNode]:
         return [kernel for kernel in self.free_readers(name) if not kernel.is_reduction()]
 
-    def private_feeder(self, name: str, reader: BaseSchedulerNode) -> BaseSchedulerNode | None:
+    def private_producer(self, name: str, reader: BaseSchedulerNode) -> BaseSchedulerNode | None:
         """The free pointwise kernel that computes this buffer, if it serves nothing but `reader`."""
-        feeder = self.writer.get(name)
-        if not (feeder and inductor_config.prologue_fusion and self.is_free(feeder)) or feeder.is_reduction():
+        producer = self.writer.get(name)
+        if (
+            not (producer and inductor_config.prologue_fusion and self.is_free(producer))
+            or producer.is_reduction()
+        ):
             return None
-        inside, outputs = {reader.get_name(), *feeder.get_operation_names()}, feeder.get_outputs()
+        inside, outputs = {reader.get_name(), *producer.get_operation_names()}, producer.get_outputs()
         private = all(user.get_name() in inside for output in outputs for user in output.users)
-        return feeder if private and not feeder.has_aliasing_or_mutation() else None
+        return producer if private and not producer.has_aliasing_or_mutation() else None
 
     def unneeded(self, kernels: Sequence[BaseSchedulerNode]) -> list[str]:
         """The buffers that these kernels write, and nothing else reads."""
@@ -123,4 +126,4 @@ class Schedule:
 def require_fusible(kernels: Iterable[BaseSchedulerNode]) -> None:
     names = OrderedSet(name for kernel in kernels for name in kernel.get_buffer_names())
     if not inductor_config.epilogue_fusion or names & V.graph.no_fuse_buffer_names:
-        raise Refusal("Inductor is set not to fuse it")
+        raise Unsupported("Inductor is set not to fuse it")

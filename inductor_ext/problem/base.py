@@ -33,7 +33,7 @@ class Problem(Protocol):
         """The code for the first operand, if that is in no buffer."""
 
     @property
-    def depth(self) -> sympy.Expr:
+    def sum_length(self) -> sympy.Expr:
         """How many products are summed into one element."""
 
     @property

@@ -9,8 +9,8 @@ from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
 
-from .indexing import Part
-from .loop_body import Step, Trace
+from .indexing import EpilogueRegion
+from .loop_body import PlacedNode, Trace
 from .matrix import COLS, COORDINATES, ROWS, Matrix, simplify
 from .partial_sums import ColumnSum
 from .tensor import TMA_ALIGNMENT, is_multiple
@@ -66,7 +66,7 @@ class Access:
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
     output: Matrix
-    parts: tuple[Part, ...]
+    regions: tuple[EpilogueRegion, ...]
     loads: tuple[Access, ...]
     stores: tuple[Access, ...]
     """The plain result is among them if anything else needs it. The slots of `sums` are not."""
@@ -75,33 +75,36 @@ class Epilogue:
 
     @staticmethod
     def of(
-        output: Matrix, parts: Sequence[Part], unneeded: Sequence[str], second: Matrix | None = None
+        output: Matrix,
+        regions: Sequence[EpilogueRegion],
+        unneeded: Sequence[str],
+        second: Matrix | None = None,
     ) -> "Epilogue":
         """`unneeded` names the buffers that nothing reads but these parts. They may read a `second` too."""
         loads: list[Access] = []
         results = [matrix for _, matrix in output.pieces] + ([second] if second else [])
         stores, instructions = [Access(matrix.buffer, matrix.index, matrix.size) for matrix in results], 0.0
-        for part in parts:
-            trace = Trace.of(part.steps)
+        for region in regions:
+            trace = Trace.of(region.nodes)
             for found, accesses in ((trace.loads, loads), (trace.stores.items(), stores)):
                 accesses += [
-                    Access(name, simplify(i, part.size), part.size, part.masked) for name, i in found
+                    Access(name, simplify(i, region.size), region.size, region.masked) for name, i in found
                 ]
             count = sum(_DEAR.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
-            instructions += count * _share(part.size, output)
+            instructions += count * _share(region.size, output)
         written = {store.buffer for store in stores}
-        slots = {name for part in parts for column_sum in part.sums for name in column_sum.buffers}
+        slots = {name for region in regions for column_sum in region.sums for name in column_sum.buffers}
         return Epilogue(
             output,
-            tuple(parts),
+            tuple(regions),
             tuple(dict.fromkeys(load for load in loads if load.buffer not in written)),
             tuple(store for store in stores if store.buffer not in slots.union(unneeded)),
             instructions,
         )
 
     @property
-    def steps(self) -> list[Step]:
-        return [step for part in self.parts for step in part.steps]
+    def nodes(self) -> list[PlacedNode]:
+        return [placed for region in self.regions for placed in region.nodes]
 
     @property
     def tile_loads(self) -> list[Access]:
@@ -125,18 +128,23 @@ class Epilogue:
         return {name: matrix for name, matrix in found.items() if matrix is not None}
 
     @property
-    def windows(self) -> list[Part]:
+    def windows(self) -> list[EpilogueRegion]:
         """The parts that cover only some columns."""
-        return [part for part in self.parts if part.size != self.output.size]
+        return [region for region in self.regions if region.size != self.output.size]
 
     @property
     def reduces(self) -> bool:
         """Whether it sums along the rows of the result."""
-        return any(step.node.is_reduction() for part in self.parts if not part.sums for step in part.steps)
+        return any(
+            placed.node.is_reduction()
+            for region in self.regions
+            if not region.sums
+            for placed in region.nodes
+        )
 
     @property
     def sums(self) -> list[ColumnSum]:
-        return [column_sum for part in self.parts for column_sum in part.sums]
+        return [column_sum for region in self.regions for column_sum in region.sums]
 
     @property
     def running_sums(self) -> int:
@@ -146,7 +154,9 @@ class Epilogue:
     @property
     def reach(self) -> int:
         """The width of the runs of columns that read each other."""
-        return max((2 * source.partner for part in self.parts for source in part.sources.values()), default=0)
+        return max(
+            (2 * source.partner for region in self.regions for source in region.sources.values()), default=0
+        )
 
     @property
     def elementwise(self) -> bool:
@@ -156,7 +166,9 @@ class Epilogue:
     def suits(self, width: int) -> bool:
         """Whether no tile of this width straddles the edge of a window, a piece or a run."""
         edges = [start for start, _ in self.output.pieces]
-        edges += [edge for part in self.windows if not part.masked for edge in (part.start, part.size[2])]
+        edges += [
+            edge for region in self.windows if not region.masked for edge in (region.start, region.size[2])
+        ]
         return width >= self.reach and all(edge % width == 0 for edge in edges)
 
 

@@ -17,9 +17,9 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 
-from .loop_body import Step, Trace
+from .loop_body import PlacedNode, Trace
 from .matrix import COLS, COORDINATES, Matrix, simplify, within
 from .partial_sums import ColumnSum
 from .tensor import equal, is_multiple
@@ -40,10 +40,10 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class EpilogueRegion:
     """One of stock's kernels, on a window of the result. Its `cols` count from `start`."""
 
-    steps: tuple[Step, ...]
+    nodes: tuple[PlacedNode, ...]
     start: int
     size: tuple[sympy.Expr, ...]
     """(batch, rows, cols)"""
@@ -70,20 +70,20 @@ class Visit:
 
 def visits(nodes: Sequence[SchedulerNode], buffer: str) -> Iterator[Visit]:
     if any(free_unbacked_symbols(_sizes(node)) for node in nodes):
-        raise Refusal("a size depends on the data")
+        raise Unsupported("a size depends on the data")
     for node in nodes:
         if any(dep.name == buffer for dep in node.read_writes.reads_and_writes()):
             sizes = _sizes(node)
             loops = sympy.symbols(f"loop:{len(sizes)}", integer=True, nonnegative=True)
-            trace = Trace.of([Step(node, loops)])
+            trace = Trace.of([PlacedNode(node, loops)])
             for index in dict.fromkeys(
                 i for name, i in (*trace.loads, *trace.stores.items()) if name == buffer
             ):
                 yield Visit(loops, sizes, sympy.expand(within(index, loops, sizes)))
 
 
-def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_ALIGNMENT) -> Part:
-    """Raises `Refusal` unless the nodes visit each element of a window once, all in the same order.
+def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_ALIGNMENT) -> EpilogueRegion:
+    """Raises `Unsupported` unless the nodes visit each element of a window once, all in the same order.
 
     They either read `output`, as an epilogue does, or write it, as a prologue does.
     """
@@ -91,19 +91,19 @@ def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_
     deps = [dep for node in nodes for dep in node.read_writes.reads_and_writes() if dep.name == output.buffer]
     orders = {dep.normalize() if isinstance(dep, MemoryDep) else dep for dep in deps}
     if sum(not isinstance(order, WeakDep) for order in orders) != 1:  # a weak one only keeps an order in time
-        raise Refusal("it reads the result in more than one order")
+        raise Unsupported("it reads the result in more than one order")
     window = _window(visit.origin, sympy.prod(visit.sizes), output, alignment)
-    start, steps = int(window.offset - output.offset), _steps(nodes, visit, window)
+    start, placed_nodes = int(window.offset - output.offset), _place_nodes(nodes, visit, window)
     masked = window.size != output.size and any(edge % TILE_ALIGNMENT for edge in (start, window.size[2]))
-    return Part(steps, start, window.size, masked=masked)
+    return EpilogueRegion(placed_nodes, start, window.size, masked=masked)
 
 
-def place_by_one_read(nodes: Sequence[SchedulerNode], output: Matrix) -> Part:
+def place_by_one_read(nodes: Sequence[SchedulerNode], output: Matrix) -> EpilogueRegion:
     """One of their reads must visit each element once. The caller accounts for the others."""
     for visit in visits(nodes, output.buffer):
-        with contextlib.suppress(Refusal):
-            return Part(_steps(nodes, visit, output), 0, output.size)
-    raise Refusal("it does not read each element of the result exactly once")
+        with contextlib.suppress(Unsupported):
+            return EpilogueRegion(_place_nodes(nodes, visit, output), 0, output.size)
+    raise Unsupported("it does not read each element of the result exactly once")
 
 
 def _sizes(node: SchedulerNode) -> tuple[sympy.Expr, ...]:
@@ -111,25 +111,25 @@ def _sizes(node: SchedulerNode) -> tuple[sympy.Expr, ...]:
     return (*kept, *reduced)
 
 
-def _steps(nodes: Sequence[SchedulerNode], visit: Visit, window: Matrix) -> tuple[Step, ...]:
+def _place_nodes(nodes: Sequence[SchedulerNode], visit: Visit, window: Matrix) -> tuple[PlacedNode, ...]:
     # Inductor fused these nodes on the understanding that they count through their elements in step.
     digits = list(zip(_invert(visit.index, visit.loops, visit.sizes, window), visit.sizes, strict=True))[::-1]
-    steps = tuple(_step(node, digits, window) for node in nodes)
-    require_safe(steps)
-    return steps
+    placed_nodes = tuple(_place_node(node, digits, window) for node in nodes)
+    require_safe(placed_nodes)
+    return placed_nodes
 
 
-def require_safe(steps: Sequence[Step]) -> None:
-    if unsafe := _DATA_DEPENDENT.intersection(Trace.of(steps).ops):
-        raise Refusal(f"it depends on the data in a way that cannot be timed safely ({min(unsafe)})")
+def require_safe(placed_nodes: Sequence[PlacedNode]) -> None:
+    if unsafe := _DATA_DEPENDENT.intersection(Trace.of(placed_nodes).ops):
+        raise Unsupported(f"it depends on the data in a way that cannot be timed safely ({min(unsafe)})")
 
 
-def counted_by(nodes: Sequence[SchedulerNode], digits: "_Digits") -> tuple[Step, ...]:
+def counted_by(nodes: Sequence[SchedulerNode], digits: "_Digits") -> tuple[PlacedNode, ...]:
     """The nodes' steps, given the number of the element that they are at."""
-    return tuple(Step(node, tuple(_regroup(digits, _sizes(node)[::-1])[::-1])) for node in nodes)
+    return tuple(PlacedNode(node, tuple(_regroup(digits, _sizes(node)[::-1])[::-1])) for node in nodes)
 
 
-def _step(node: SchedulerNode, digits: "_Digits", window: Matrix) -> Step:
+def _place_node(node: SchedulerNode, digits: "_Digits", window: Matrix) -> PlacedNode:
     sizes, kept = _sizes(node), len(node.get_ranges()[0])
     # A node that follows a reduction may have one element for each row.
     per_row = not equal(sympy.prod(sizes), sympy.prod(size for _, size in digits))
@@ -137,8 +137,8 @@ def _step(node: SchedulerNode, digits: "_Digits", window: Matrix) -> Step:
     if per_row or node.is_reduction():
         free = [simplify(index, window.size).free_symbols & {*COORDINATES} for index in indices]
         if any(COLS in symbols for symbols in free[:kept]) or any(s - {COLS} for s in free[kept:]):
-            raise Refusal("it reduces something other than the rows of the result")
-    return Step(node, tuple(indices[: len(sizes)]))
+            raise Unsupported("it reduces something other than the rows of the result")
+    return PlacedNode(node, tuple(indices[: len(sizes)]))
 
 
 def _window(origin: sympy.Expr, elements: sympy.Expr, output: Matrix, alignment: int) -> Matrix:
@@ -158,7 +158,7 @@ def _invert(
     read: sympy.Expr, loops: Sequence[sympy.Symbol], sizes: Sequence[sympy.Expr], output: Matrix
 ) -> list[sympy.Expr]:
     """The values of the `loops` at which `read` is the address of element (batch, rows, cols)."""
-    refusal = Refusal("it does not read each element of the result exactly once")
+    refusal = Unsupported("it does not read each element of the result exactly once")
     unsolved = {loop: (read.coeff(loop), size) for loop, size in zip(loops, sizes, strict=True) if size != 1}
     if sympy.expand(read - output.offset - sum(loop * stride for loop, (stride, _) in unsolved.items())) != 0:
         raise refusal
@@ -187,7 +187,7 @@ def _dense_runs(output: Matrix) -> list[tuple[sympy.Expr, _Digits]]:
     dimensions = [d for d in zip(output.stride, COORDINATES, output.size, strict=True) if d[2] != 1]
     dimensions.sort(key=lambda dimension: V.graph.sizevars.optimization_hint(dimension[0]))
     if any(stride == 0 for stride, _, _ in dimensions):
-        raise Refusal("it is broadcast")
+        raise Unsupported("it is broadcast")
     runs: list[tuple[sympy.Expr, _Digits]] = []
     end = sympy.S.Zero
     for stride, coordinate, size in dimensions:

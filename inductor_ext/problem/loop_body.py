@@ -10,7 +10,7 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 
 from .matrix import COLS, ROWS
 
@@ -18,7 +18,7 @@ _BOTH = "cr"
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class PlacedNode:
     node: SchedulerNode
     indices: tuple[sympy.Expr, ...]
     """The node's loop variables, those of a reduction last, in terms of the template's coordinates."""
@@ -41,11 +41,11 @@ class Trace(WrapperHandler):
         self.stores: dict[str, sympy.Expr] = {}
 
     @staticmethod
-    def of(steps: Sequence[Step]) -> "Trace":
+    def of(placed_nodes: Sequence[PlacedNode]) -> "Trace":
         trace = Trace()
         with V.set_ops_handler(trace):
-            for step in steps:
-                step.run()
+            for placed in placed_nodes:
+                placed.run()
         return trace
 
     def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,7 +54,7 @@ class Trace(WrapperHandler):
             self.loads.append((args[0], args[1]))
         elif name in ("store", "store_reduction"):
             if any(args[3:]) or kwargs.get("mode"):
-                raise Refusal("it accumulates with atomics")
+                raise Unsupported("it accumulates with atomics")
             self.stores[args[0]] = args[1]
         # A bare name for every operand, or the mock's nested strings would grow exponentially.
         result = super()._default(name, args, kwargs)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from .epilogue import Epilogue
-from .indexing import Part
+from .indexing import EpilogueRegion
 from .matrix import Matrix
 
 
@@ -12,17 +12,17 @@ from .matrix import Matrix
 class Prologue:
     operand: Matrix
     """What the code would write. Its columns are the product's K."""
-    part: Part
+    region: EpilogueRegion
     source: Matrix | None = None
     """A product that the template computes first, and the code reads."""
 
     @property
     def buffers(self) -> set[str]:
         """Those that never reach memory."""
-        written = {name for step in self.part.steps for name in step.node.get_buffer_names()}
+        written = {name for placed in self.region.nodes for name in placed.node.get_buffer_names()}
         return written | ({self.source.buffer} if self.source else set())
 
     @functools.cached_property
     def work(self) -> Epilogue:
         """What it reads and computes."""
-        return Epilogue.of(self.source or self.operand, [self.part], unneeded=[])
+        return Epilogue.of(self.source or self.operand, [self.region], unneeded=[])

@@ -14,7 +14,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import CeilDiv
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 
 TMA_ALIGNMENT = 16  # bytes
@@ -67,9 +67,9 @@ class Tensor:
         )
         offset = sympy.sympify(layout.offset)
         if free_unbacked_symbols([*size, *stride, offset]):
-            raise Refusal("a size depends on the data, so there is nothing to tune for")
+            raise Unsupported("a size depends on the data, so there is nothing to tune for")
         if not all(sizevars.guard_or_false(sympy.Gt(extent, 0)) for extent in size):
-            raise Refusal("the problem is empty")
+            raise Unsupported("the problem is empty")
         stride = tuple(
             sympy.S.Zero if extent == 1 else step for extent, step in zip(size, stride, strict=True)
         )

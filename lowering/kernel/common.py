@@ -9,7 +9,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor import ir
 
 from inductor_ext import _target
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.device import Device
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -29,20 +29,20 @@ def summary(a: ir.IRNode, b: ir.IRNode) -> str:
 
 
 def device_for(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Device:
-    """Raises `Refusal` unless the templates take these dtypes on it."""
+    """Raises `Unsupported` unless the templates take these dtypes on it."""
     dtype = output.get_dtype()
     if any(x.get_dtype() != dtype or x.get_device() != output.get_device() for x in inputs):
-        raise Refusal("the operands and the result differ in dtype or device")
+        raise Unsupported("the operands and the result differ in dtype or device")
     if dtype not in _DTYPES:
-        raise Refusal(f"no template takes {dtype}")
+        raise Unsupported(f"no template takes {dtype}")
     device = Device.of(output.get_device())
     if dtype == torch.bfloat16 and device.capability < (8, 0):
-        raise Refusal("bfloat16 needs sm_80 or later")
+        raise Unsupported("bfloat16 needs sm_80 or later")
     return device
 
 
 def takes_tf32(output: ir.Buffer, device: Device, precision: str) -> bool:
     if output.get_dtype() == torch.float32 and precision not in ("none", "ieee", "tf32"):
-        raise Refusal(f"no template computes float32 as {precision!r}")
+        raise Unsupported(f"no template computes float32 as {precision!r}")
     able = output.get_device().type == "cuda" and device.capability >= (8, 0)
     return able and precision == "tf32" and output.get_dtype() == torch.float32

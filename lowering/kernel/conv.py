@@ -19,7 +19,7 @@ from inductor_ext.fusion import pending
 from inductor_ext.problem.tensor import Tensor
 from inductor_ext.templates import conv
 from inductor_ext.templates.conv import Geometry
-from inductor_ext.templates.matmul.product import Product
+from inductor_ext.templates.matmul.gemm import GemmProblem
 
 from ..layout import conv_input
 from . import common
@@ -41,10 +41,10 @@ def _lower(stock: Callable[..., Any], x: Any, weight: Any, bias: Any, *options: 
     ]
     geometry = geometry_of(weight, *options, **named)
     problem = functools.partial(_problem, geometry)
-    entry = pending.Entry(
+    pending_op = pending.PendingOp(
         "convolution", summary(x, weight, geometry), "cuDNN", problem, conv.strategies_for(geometry)
     )
-    pending.enter(kernels[-1] if kernels else None, entry)
+    pending.defer(kernels[-1] if kernels else None, pending_op)
     if kernels and len(x.get_size()) == 4:
         conv_input.transpose_apart(kernels[-1].inputs[0])
     return result
@@ -85,7 +85,7 @@ def arithmetic(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> dict[str, Any]
     return {"device": device, "tf32": common.takes_tf32(output, device, _switches.convolution_precision())}
 
 
-def _problem(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Product:
+def _problem(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> GemmProblem:
     settings = arithmetic(inputs, output)
     x, weight = map(Tensor.of, inputs)
     return conv.problem_of(x, weight, Tensor.of(output), geometry, **settings)

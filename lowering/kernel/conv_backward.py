@@ -18,7 +18,7 @@ from inductor_ext.fusion import pending
 from inductor_ext.problem.tensor import Tensor
 from inductor_ext.templates import conv
 from inductor_ext.templates.conv import Geometry
-from inductor_ext.templates.matmul.product import Product
+from inductor_ext.templates.matmul.gemm import GemmProblem
 
 from .conv import arithmetic, geometry_of, summary
 
@@ -61,7 +61,7 @@ def _lower(stock: Callable[..., Any], grad: Any, x: Any, weight: Any, bias_sizes
         )
         problem = functools.partial(_weight_gradient if which else _data_gradient, geometry)
         strategies = conv.WEIGHT_GRADIENT if which else conv.strategies_for(geometry.backwards)
-        pending.enter(half, pending.Entry(_HALVES[which], words, "cuDNN", problem, strategies))
+        pending.defer(half, pending.PendingOp(_HALVES[which], words, "cuDNN", problem, strategies))
         results[which] = ir.TensorBox.create(half)
     return results
 
@@ -83,13 +83,13 @@ def _channels_last(layout: ir.Layout) -> bool:
     return ir.is_contiguous_strides_for_shape(stride, size)
 
 
-def _data_gradient(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Product:
+def _data_gradient(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> GemmProblem:
     settings = arithmetic(inputs, output)
     grad, _, weight = map(Tensor.of, inputs)
     return conv.problem_of(grad, weight, Tensor.of(output), geometry.backwards, **settings)
 
 
-def _weight_gradient(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> Product:
+def _weight_gradient(geometry: Geometry, inputs: Sequence[ir.IRNode], output: ir.Buffer) -> GemmProblem:
     settings = arithmetic(inputs, output)
     grad, x, _ = map(Tensor.of, inputs)
     image, result = (grad, x) if geometry.transposed else (x, grad)

@@ -8,7 +8,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 
 from inductor_ext import _target
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.fusion import pending
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.tensor import Tensor, equal
@@ -26,19 +26,19 @@ def _lower(stock: Callable[..., Any], a: Any, b: Any, *args: Any, **kwargs: Any)
         result = stock(a, b, *args, **kwargs)
     ranks, summary = (len(a.get_size()), len(b.get_size())), common.summary(a, b)
     if ranks == (2, 3):
-        entry = pending.Entry(
+        pending_op = pending.PendingOp(
             "_grouped_mm", f"{summary} in {b.get_size()[0]} groups", "ATen", _problem, matmul.GROUPED
         )
     else:
-        entry = pending.Entry("_grouped_mm", summary, "ATen", _problem, matmul.STRATEGIES)
-    pending.enter(result, entry)
+        pending_op = pending.PendingOp("_grouped_mm", summary, "ATen", _problem, matmul.STRATEGIES)
+    pending.defer(result, pending_op)
     return result
 
 
 def _problem(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> matmul.Problem:
     a, b, *offsets = inputs
     if len(b.get_size()) != 3:
-        raise Refusal("its groups divide K or the columns")
+        raise Unsupported("its groups divide K or the columns")
     return matmul.Problem(
         a=Matrix.of(a),
         b=Matrix.of(b),
@@ -53,10 +53,10 @@ def _offsets(node: ir.IRNode) -> Tensor:
     offsets = Tensor.of(node)
     (count,), length = offsets.size, V.graph.get_buffer(offsets.buffer).get_layout().storage_size()
     if not count.is_number or count > _MOST_GROUPS:
-        raise Refusal(f"needs a static number of groups, up to {_MOST_GROUPS}")
+        raise Unsupported(f"needs a static number of groups, up to {_MOST_GROUPS}")
     # Only then do the made-up offsets of a trial cover all rows.
     if not equal(offsets.offset + count, length):
-        raise Refusal("its offsets are not the end of their tensor")
+        raise Unsupported("its offsets are not the end of their tensor")
     return offsets
 
 

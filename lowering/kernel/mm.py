@@ -12,7 +12,7 @@ import torch
 from torch._inductor import ir
 
 from inductor_ext import _switches, _target
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.fusion import pending
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.templates import matmul
@@ -29,7 +29,7 @@ def _lower(op: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         result = stock(*args, **kwargs)
     a, b = [arg for arg in args if isinstance(arg, ir.IRNode)][-2:]
     problem = functools.partial(_problem, alpha=kwargs.get("alpha", 1), beta=kwargs.get("beta", 1))
-    pending.enter(result, pending.Entry(op, common.summary(a, b), "cuBLAS", problem, matmul.STRATEGIES))
+    pending.defer(result, pending.PendingOp(op, common.summary(a, b), "cuBLAS", problem, matmul.STRATEGIES))
     return result
 
 
@@ -37,9 +37,9 @@ def _problem(inputs: Sequence[ir.IRNode], output: ir.Buffer, *, alpha: Any, beta
     *addends, a, b = inputs
     device = common.device_for(inputs, output)
     if not all(isinstance(scalar, int | float) for scalar in (alpha, beta)):
-        raise Refusal("alpha or beta is not a real constant")
+        raise Unsupported("alpha or beta is not a real constant")
     if alpha == 0:
-        raise Refusal("alpha is 0, so the product is not needed")
+        raise Unsupported("alpha is 0, so the product is not needed")
     # With beta 0, eager does not read the bias, so its NaNs do not reach the result.
     bias = Matrix.of(addends[0], broadcast_to=output.get_size()) if addends and beta != 0 else None
     return matmul.Problem(

@@ -45,7 +45,7 @@ def _suit(inputs: Sequence[ir.TensorBox]) -> bool:
         )
         and not any(map(_is_pooled_by_a_reduction, inputs))
         and (
-            all(map(pending.follows_an_entry, inputs))
+            all(map(pending.follows_a_pending_op, inputs))
             or V.graph.sizevars.statically_known_geq(sum(x.get_numel() for x in inputs), _LARGE)
         )
     )

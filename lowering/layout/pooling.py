@@ -44,7 +44,7 @@ def _suits(x: ir.TensorBox, axes: Any) -> bool:
         and all(side.is_Integer for side in size)
         and x.get_numel() >= _LARGE
         and bool(_runs(int(size[2] * size[3])))
-        and pending.follows_an_entry(x)
+        and pending.follows_a_pending_op(x)
     )
 
 

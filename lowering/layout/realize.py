@@ -66,7 +66,7 @@ def _channel_scale(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             shared = at_least(elements, _LARGE) and at_least(
                 elements, _LEAST_USES_OF_A_FACTOR * factor.get_numel()
             )
-            if shared and pending.follows_an_entry(factor):
+            if shared and pending.follows_a_pending_op(factor):
                 factor.realize()
     return stock(*args, **kwargs)
 

@@ -1,7 +1,17 @@
 """Convolution and its gradients: the problems, their readers, and their strategies."""
 
 from ..base import Strategy
-from . import as_matmul, boxes, direct, gather, phases, resident, sliding, sliding_sums, windows
+from . import (
+    conv1x1,
+    depthwise,
+    depthwise_nhwc,
+    dgrad_strided,
+    implicit_gemm,
+    implicit_gemm_tma,
+    weight_stationary,
+    wgrad,
+    wgrad_depthwise,
+)
 from .geometry import Geometry
 from .problem import Problem
 from .transposed import problem_of
@@ -17,9 +27,16 @@ __all__ = [
     "strategies_for",
 ]
 
-STRATEGIES: tuple[Strategy, ...] = (gather, resident, as_matmul, boxes, sliding, direct)
-WEIGHT_GRADIENT: tuple[Strategy, ...] = (windows, sliding_sums)
+STRATEGIES: tuple[Strategy, ...] = (
+    implicit_gemm,
+    weight_stationary,
+    conv1x1,
+    implicit_gemm_tma,
+    depthwise_nhwc,
+    depthwise,
+)
+WEIGHT_GRADIENT: tuple[Strategy, ...] = (wgrad, wgrad_depthwise)
 
 
 def strategies_for(geometry: Geometry) -> tuple[Strategy, ...]:
-    return (phases,) if geometry.transposed and max(geometry.stride) > 1 else STRATEGIES
+    return (dgrad_strided,) if geometry.transposed and max(geometry.stride) > 1 else STRATEGIES

@@ -7,20 +7,20 @@ import sympy
 
 from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, is_multiple
 
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .geometry import Axis
 from .problem import Problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Im2col(Product):
+class Im2col(GemmProblem):
     """K counts through the taps, and within each through a `run` of values that lie evenly spaced.
 
     A run is normally the channels of one pixel. Where those are too few for a vector load, it is a whole row
     of the filter: the last axis is `folded` into the channels.
     """
 
-    reader = "conv/im2col.py.jinja"
+    loader = "conv/im2col.py.jinja"
 
     conv: Problem
     bundle: int

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.epilogue import Epilogue
@@ -16,7 +16,7 @@ from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor
 
 from .. import matmul
 from ..heuristics import cost
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .geometry import Axis, Geometry
 
 _CUDNN_START = 1500  # cycles, on top of cuBLAS's
@@ -24,7 +24,7 @@ _DEPTHWISE_RATE = 32  # cuDNN's multiply-adds per SM and cycle
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem(Product):
+class Problem(GemmProblem):
     """A channels-last output is one matrix. Any other is a batch of them, one for each image."""
 
     x: Tensor
@@ -128,5 +128,5 @@ def _as_matrix(output: Tensor) -> Matrix:
     elif (step := output.merged_stride(spatial)) is not None:
         size, stride = (images, sympy.prod(sides)), (output.stride[0], step)
     else:
-        raise Refusal("the pixels of its result are not known to be evenly spaced")
+        raise Unsupported("the pixels of its result are not known to be evenly spaced")
     return Matrix(output.buffer, output.dtype, output.offset, (*size, channels), (*stride, output.stride[1]))

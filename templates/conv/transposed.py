@@ -11,12 +11,12 @@ from typing import Any
 
 import sympy
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, ceil_div, equal, is_multiple
 
 from ..heuristics import cost
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .geometry import Geometry
 from .problem import Problem
 
@@ -24,15 +24,17 @@ from .problem import Problem
 _CUDNN_OVERHEAD, _CUDNN_DEPTHWISE_OVERHEAD = 1.3, 3
 
 
-def problem_of(x: Tensor, weights: Tensor, output: Tensor, geometry: Geometry, **settings: Any) -> Product:
+def problem_of(
+    x: Tensor, weights: Tensor, output: Tensor, geometry: Geometry, **settings: Any
+) -> GemmProblem:
     if not geometry.transposed:
         return Problem.of(x, weights, output, geometry, **settings)
     conv = _with_channels_swapped(x, weights, output, geometry, settings)
     if max(geometry.stride) == 1:
         return _mirrored(conv)
     if any(axis.stride > 1 and axis.dilation > 1 and axis.taps > 1 for axis in conv.axes):
-        raise Refusal("it is transposed, with both a stride and a dilation")
-    return Phased(conv=conv, groups=conv.groups, **conv.common)
+        raise Unsupported("it is transposed, with both a stride and a dilation")
+    return StridedDgrad(conv=conv, groups=conv.groups, **conv.common)
 
 
 def _with_channels_swapped(
@@ -62,7 +64,7 @@ def _mirrored(conv: Problem) -> Problem:
     for axis in axes:
         outputs = axis.size + 2 * axis.padding - (axis.taps - 1) * axis.dilation
         if axis.padding < 0 or not equal(outputs, axis.outputs):
-            raise Refusal("it is transposed, with output padding or with more padding than its window")
+            raise Unsupported("it is transposed, with output padding or with more padding than its window")
     weights = dataclasses.replace(
         conv.weights,
         offset=conv.weights.offset + sum((axis.taps - 1) * axis.weight_step for axis in conv.axes),
@@ -72,10 +74,10 @@ def _mirrored(conv: Problem) -> Problem:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Phased(Product):
+class StridedDgrad(GemmProblem):
     """Each phase is a batch of its own, with a row for each of its pixels."""
 
-    reader = "conv/phases.py.jinja"
+    loader = "conv/dgrad_strided.py.jinja"
 
     conv: Problem
     """Its axes hold the transposed convolution's own stride and padding."""
@@ -115,7 +117,7 @@ class Phased(Product):
         return self.output.size[0] * self.phases, self.m, self.n, self.k
 
     @property
-    def depth(self) -> sympy.Expr:
+    def sum_length(self) -> sympy.Expr:
         return sympy.Integer(math.prod(self.most_taps) * self.conv.channels)
 
     @property

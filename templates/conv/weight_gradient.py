@@ -7,20 +7,20 @@ import dataclasses
 
 import sympy
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, is_multiple
 
 from ..heuristics import cost
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .problem import Problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WeightGradient(Product):
-    reader = "conv/windows.py.jinja"
+class WeightGradient(GemmProblem):
+    loader = "conv/wgrad.py.jinja"
 
     conv: Problem
     """The forward convolution. Its output stands for the incoming gradient, its weights for our result."""
@@ -32,7 +32,7 @@ class WeightGradient(Product):
         result, taps = conv.weights, list(range(2, len(conv.weights.size)))
         step = result.merged_stride([*taps, 1])
         if not (taps_first := step is not None) and (step := result.merged_stride([1, *taps])) is None:
-            raise Refusal("the values of a filter are not evenly spaced")
+            raise Unsupported("the values of a filter are not evenly spaced")
         # Depthwise, all channels make one matrix.
         batches, rows = (1, result.size[0]) if conv.depthwise else (conv.groups, conv.n)
         size = tuple(map(sympy.sympify, (batches, rows, conv.k)))
@@ -82,4 +82,4 @@ class WeightGradient(Product):
 
     def require_static_pixels(self) -> None:
         if not self.k.is_number:
-            raise Refusal("needs a static count of pixels, which programs share among them")
+            raise Unsupported("needs a static count of pixels, which programs share among them")

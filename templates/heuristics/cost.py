@@ -16,7 +16,7 @@ from inductor_ext.problem.epilogue import Epilogue
 from .tile import L2_BYTES, Tile
 
 if TYPE_CHECKING:
-    from ..matmul.product import Product
+    from ..matmul.gemm import GemmProblem
 
 LANES = 128  # float32 instructions that an SM issues in a cycle
 _EPILOGUE_BYTES = 200
@@ -28,7 +28,7 @@ _SHORT_ROW = 256  # elements
 _CACHED_CODE = 1500  # instructions of an epilogue that stay in the instruction cache
 
 
-def peak_rate(problem: "Product") -> float:
+def peak_rate(problem: "GemmProblem") -> float:
     """Multiply-adds per SM and cycle, as the best kernels reach them."""
     if problem.exact_fp32:
         return LANES
@@ -36,7 +36,7 @@ def peak_rate(problem: "Product") -> float:
 
 
 def estimate(
-    problem: "Product",
+    problem: "GemmProblem",
     epilogue: Epilogue,
     tile: Tile,
     *,
@@ -54,23 +54,23 @@ def estimate(
     `code` counts the instructions of all copies of an unrolled epilogue. An epilogue idles for `waits`.
     """
     per_sm = math.ceil(hint(tile.count(problem)) * tile.splits / problem.device.sms)
-    together = min(resident, per_sm)
+    concurrent = min(resident, per_sm)
     step = max(
         tile.m * tile.n * tile.k * problem.factors / rate,
         tile.stage_bytes(problem) / load_rate,
-        LOAD_LATENCY / (max(stages - 1, 1) * together),
+        LOAD_LATENCY / (max(stages - 1, 1) * concurrent),
     )
     main = tile.steps(problem) * step
     issuing = (epilogue.instructions + 6) / LANES * (1 + 0.35 * max(0, code / _CACHED_CODE - 1))
     finish = tile.m * tile.n * (issuing + epilogue.bytes_per_element / _EPILOGUE_BYTES)
-    finish += LOAD_LATENCY / together * (1 + len(epilogue.tile_loads)) + waits
-    hidden = 0.7 if overlapped else 0.3 if together > 1 else 0
+    finish += LOAD_LATENCY / concurrent * (1 + len(epilogue.tile_loads)) + waits
+    hidden = 0.7 if overlapped else 0.3 if concurrent > 1 else 0
     busy = per_sm * (main + finish) - (per_sm - 1) * hidden * min(main, finish)
-    busy += tile.adding_up
+    busy += tile.reduction_cycles
     return LAUNCH + setup + smooth_max(busy, traffic(problem, epilogue.bytes_per_element))
 
 
-def straddling(problem: "Product", tile: Tile, copies_ahead: bool) -> float:
+def straddling(problem: "GemmProblem", tile: Tile, copies_ahead: bool) -> float:
     """Times the estimate, if blocks cut short rows inside a sector, which two of them must then move."""
     _, _, n, k = problem.hints
 
@@ -81,18 +81,18 @@ def straddling(problem: "Product", tile: Tile, copies_ahead: bool) -> float:
     return (1.15 if cut(n, tile.n) else 1) * (1.3 if copies_ahead and cut(k, tile.k) else 1)
 
 
-def vendor(problem: "Product", share: float = 1) -> float:
+def vendor(problem: "GemmProblem", share: float = 1) -> float:
     """The vendor's kernel, at this share of the peak rate."""
     arithmetic = hint(problem.products) / (problem.device.sms * share * peak_rate(problem))
     ideal = smooth_max(arithmetic, traffic(problem, problem.output.dtype.itemsize))
     return LAUNCH + _VENDORS_START + _VENDORS_OVERHEAD * ideal
 
 
-def stock(problem: "Product", epilogue: Epilogue) -> float:
+def stock(problem: "GemmProblem", epilogue: Epilogue) -> float:
     """The vendor's kernel, then a pointwise kernel if there is an epilogue."""
     elements = hint(sympy.prod(problem.output.size))
     sms, itemsize, cycles = problem.device.sms, problem.output.dtype.itemsize, vendor(problem)
-    if epilogue.steps:
+    if epilogue.nodes:
         per_element = max(
             (itemsize + epilogue.bytes_per_element) / MEMORY_BYTES, epilogue.instructions / LANES
         )
@@ -100,7 +100,7 @@ def stock(problem: "Product", epilogue: Epilogue) -> float:
     return cycles
 
 
-def traffic(problem: "Product", bytes_per_element: float) -> float:
+def traffic(problem: "GemmProblem", bytes_per_element: float) -> float:
     operands = sum(matrix.bytes for matrix in problem.inputs.values())
     return (operands + hint(sympy.prod(problem.output.size)) * bytes_per_element) / (
         MEMORY_BYTES * problem.device.sms

@@ -13,10 +13,10 @@ from inductor_ext.problem.tensor import ceil_div
 from ..parts.split_k import MOST_SPLITS
 
 if TYPE_CHECKING:
-    from ..matmul.product import Product
+    from ..matmul.gemm import GemmProblem
 
 L2_BYTES = 52  # per SM and cycle
-_HANDING_IN = 2200  # a store, an atomic and a load, one after the other
+_PARTIAL_EXCHANGE = 2200  # a store, an atomic and a load, one after the other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Tile:
     """Whether its slabs of 64 rows may come from different batches."""
     splits: int = 1
     """Programs that share its K."""
-    crews: int = 1
+    slice_groups: int = 1
     """Equal sets of them, each of which adds up its own sums first."""
 
     def __str__(self) -> str:
@@ -38,11 +38,11 @@ class Tile:
     def constants(self) -> dict[str, int]:
         return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
 
-    def scaled_to(self, problem: "Product") -> "Tile":
+    def scaled_to(self, problem: "GemmProblem") -> "Tile":
         """With the bytes and sums that this one has for a single product of 16-bit operands."""
         return Tile(self.m, self.n // problem.factors, self.k * 2 // problem.dtype.itemsize)
 
-    def cut_to(self, problem: "Product") -> "Tile":
+    def cut_to(self, problem: "GemmProblem") -> "Tile":
         """No larger than a static size needs, down to what a dot product takes."""
         sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
         m, n, k = (
@@ -50,7 +50,7 @@ class Tile:
         )
         return Tile(m, n, max(k, 32 // problem.dtype.itemsize))
 
-    def count(self, problem: "Product") -> sympy.Expr:
+    def count(self, problem: "GemmProblem") -> sympy.Expr:
         batches, m, n, _ = problem.size
         down = (
             ceil_div(batches * ceil_div(m, 64), self.m // 64)
@@ -60,48 +60,58 @@ class Tile:
         down += problem.offsets.size[0] if problem.offsets else 0  # at most
         return down * problem.groups * ceil_div(n, self.n)
 
-    def steps(self, problem: "Product") -> int:
+    def steps(self, problem: "GemmProblem") -> int:
         """Blocks of K for one program."""
         return math.ceil(hint(problem.k) / (self.k * self.splits))
 
-    def stage_bytes(self, problem: "Product") -> int:
+    def stage_bytes(self, problem: "GemmProblem") -> int:
         """Of one block of each operand."""
         return (self.m + self.n * problem.factors) * self.k * problem.dtype.itemsize
 
-    def shared_out(self, problem: "Product", crews: bool = False) -> list["Tile"]:
+    def k_splits(self, problem: "GemmProblem", slice_groups: bool = False) -> list["Tile"]:
         """The splits of K that come nearest to one program for each SM, and to half and twice that."""
         steps, fill = self.steps(problem), problem.device.sms / hint(self.count(problem))
-        most = MOST_SPLITS**2 if crews else MOST_SPLITS
+        most = MOST_SPLITS**2 if slice_groups else MOST_SPLITS
         wanted = {min(int(fill * factor), steps // 2, most) for factor in (0.5, 1, 2)}
         # No program is left without a block.
         counts = sorted({math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1})
-        return [self.split_among(n) if crews else dataclasses.replace(self, splits=n) for n in counts]
+        return [self.split_among(n) if slice_groups else dataclasses.replace(self, splits=n) for n in counts]
 
     def split_among(self, count: int) -> "Tile":
         """That many programs, or a few less, in as many crews as add up soonest."""
         root = min(math.isqrt(count), MOST_SPLITS)
         forms = [
-            (min(count // crews, MOST_SPLITS), crews) for crews in (1, *range(max(root - 2, 1), root + 1))
+            (min(count // slice_groups, MOST_SPLITS), slice_groups)
+            for slice_groups in (1, *range(max(root - 2, 1), root + 1))
         ]
-        most = max(size * crews for size, crews in forms)
-        tiles = [dataclasses.replace(self, splits=size * crews, crews=crews) for size, crews in forms]
-        return min((tile for tile in tiles if tile.splits >= 0.95 * most), key=lambda tile: tile.adding_up)
+        most = max(size * slice_groups for size, slice_groups in forms)
+        tiles = [
+            dataclasses.replace(self, splits=size * slice_groups, slice_groups=slice_groups)
+            for size, slice_groups in forms
+        ]
+        return min(
+            (tile for tile in tiles if tile.splits >= 0.95 * most), key=lambda tile: tile.reduction_cycles
+        )
 
     @property
-    def adding_up(self) -> float:
+    def reduction_cycles(self) -> float:
         """Cycles from the end of the last share to the tile's total."""
-        rounds = [count for count in (self.splits // self.crews, self.crews) if count > 1]
-        return sum(_HANDING_IN + count * self.m * self.n * 4 / L2_BYTES for count in rounds)
+        rounds = [count for count in (self.splits // self.slice_groups, self.slice_groups) if count > 1]
+        return sum(_PARTIAL_EXCHANGE + count * self.m * self.n * 4 / L2_BYTES for count in rounds)
 
     @property
-    def share_constants(self) -> dict[str, int]:
-        return {name: count for name, count in (("SPLITS", self.splits), ("CREWS", self.crews)) if count > 1}
+    def slice_constants(self) -> dict[str, int]:
+        return {
+            name: count
+            for name, count in (("SPLITS", self.splits), ("SLICE_GROUPS", self.slice_groups))
+            if count > 1
+        }
 
-    def split_constants(self, problem: "Product") -> dict[str, int]:
-        return self.share_constants | {"SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
+    def split_constants(self, problem: "GemmProblem") -> dict[str, int]:
+        return self.slice_constants | {"SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
 
-    def split_workspace(self, problem: "Product") -> sympy.Expr:
+    def split_workspace(self, problem: "GemmProblem") -> sympy.Expr:
         """A tile for each program and each crew, and a counter for each crew and for the whole."""
-        crews = self.crews * (self.crews > 1)
-        floats = (self.splits + crews) * self.m * self.n + 2 * (crews + 1)
+        slice_groups = self.slice_groups * (self.slice_groups > 1)
+        floats = (self.splits + slice_groups) * self.m * self.n + 2 * (slice_groups + 1)
         return self.count(problem) * floats if self.splits > 1 else 0

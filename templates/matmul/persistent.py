@@ -30,7 +30,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         room = min(device.shared_per_program, device.shared_per_sm // resident - 1024) - _BARRIERS
         room -= tile.m * piece * _staging_bytes(problem, epilogue)
         stages = min(5, room // tile.stage_bytes(problem) - (1 if problem.tf32 else 0))
-        if stages < 3 or (tile.m * tile.n > 128 * 128 and not problem.fast_sums):
+        if stages < 3 or (tile.m * tile.n > 128 * 128 and not problem.fast_accum):
             continue
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
         found.append(

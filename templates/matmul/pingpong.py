@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._sympy.functions import Min
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix, along_k
 from inductor_ext.problem.tensor import has_32_bit_coordinates, is_multiple
@@ -22,8 +22,8 @@ from ..heuristics import cost
 from ..heuristics.tile import Tile
 from ..parts import team
 from . import tensor_core
+from .gemm import GemmProblem
 from .problem import Problem
-from .product import Product
 
 NAME = "pingpong"
 
@@ -47,15 +47,15 @@ _TILES = (
     (Tile(128, 128, 64), 3, "looped", 0.92),
     (Tile(128, 128, 64), 2, "looped", 0.92),
     (Tile(64, 128, 64), 2, "looped", 0.75),
-    (Tile(128, 256, 64), 2, "together", 1.0),
-    (Tile(256, 128, 64), 2, "together", 0.98),
+    (Tile(128, 256, 64), 2, "cooperative", 1.0),
+    (Tile(256, 128, 64), 2, "cooperative", 0.98),
 )
-_EXACT_TILES = ((Tile(128, 128, 64), 2, "together", 0.95),)
+_EXACT_TILES = ((Tile(128, 128, 64), 2, "cooperative", 0.95),)
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if reason := why_no_warp_groups(problem):
-        raise Refusal(reason)
+        raise Unsupported(reason)
     problem.require_tensor_cores((9, 0))
     problem.require_tma()
     require_along_k(problem.a, problem.b)
@@ -64,15 +64,15 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     direct = len(dtypes) == len(epilogue.stores) and len(set(dtypes)) == 1 and dtypes[0].itemsize == 2
     direct &= not (epilogue.tile_loads or epilogue.reduces or epilogue.sums or problem.offsets)
     tiles = [
-        (dataclasses.replace(tile.scaled_to(problem), stacked=_stacks(problem, tile)), groups, form, share)
-        for tile, groups, form, share in (*_TILES, *(() if problem.fast_sums else _EXACT_TILES))
+        (dataclasses.replace(tile.scaled_to(problem), stacked=_stacks(problem, tile)), consumers, form, share)
+        for tile, consumers, form, share in (*_TILES, *(() if problem.fast_accum else _EXACT_TILES))
     ]
     if not (found := configs_for(problem, epilogue, tiles, direct)) and epilogue.reduces:
-        raise Refusal("no tile holds a whole row, or divides one among a team")
+        raise Unsupported("no tile holds a whole row, or divides one among a team")
     return found
 
 
-def why_no_warp_groups(problem: Product) -> str | None:
+def why_no_warp_groups(problem: GemmProblem) -> str | None:
     if problem.device.interpreted:
         return "Triton's interpreter does not run Gluon"
     return None if problem.device.capability == (9, 0) else "needs the warp-group MMAs of sm_90"
@@ -81,50 +81,50 @@ def why_no_warp_groups(problem: Product) -> str | None:
 def require_along_k(a: Any, b: Matrix) -> None:
     """These MMAs cannot transpose TF32."""
     if b.dtype == torch.float32 and not along_k(a, b):
-        raise Refusal("float32 operands must be contiguous along K")
+        raise Unsupported("float32 operands must be contiguous along K")
 
 
-def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:
+def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:
     device, found = problem.device, []
-    for tile, groups, form, share in tiles:
-        together, looped = form == "together", form == "looped"
-        slabs = tile.m // 64 // (groups if together else 1)
-        unrolled = 0 if looped else slabs * tile.n // 2 * epilogue.instructions
-        members = _team(problem, epilogue, tile)
-        if unrolled > _LONGEST_UNROLLED or tile.n < 64 or not members:
+    for tile, consumers, form, share in tiles:
+        cooperative, looped = form == "cooperative", form == "looped"
+        m64_tiles = tile.m // 64 // (consumers if cooperative else 1)
+        unrolled = 0 if looped else m64_tiles * tile.n // 2 * epilogue.instructions
+        ctas = _ctas_per_row(problem, epilogue, tile)
+        if unrolled > _LONGEST_UNROLLED or tile.n < 64 or not ctas:
             continue
         if problem.sum_dtype != torch.float32 and tile.n * problem.factors > 128:  # Triton has no such MMA
             continue
-        if (looped and not _may_loop(problem, epilogue, direct)) or (groups > 2 and problem.offsets):
+        if (looped and not _may_loop(problem, epilogue, direct)) or (consumers > 2 and problem.offsets):
             continue
-        if not problem.fast_sums:  # a block's sums are added up outside the tensor cores
-            share *= 0.85 if together else 0.65
-            if (slabs + 1) * tile.n * problem.factors // 2 > _REGISTERS[groups] - 32:
+        if not problem.fast_accum:  # a block's sums are added up outside the tensor cores
+            share *= 0.85 if cooperative else 0.65
+            if (m64_tiles + 1) * tile.n * problem.factors // 2 > _REGISTERS[consumers] - 32:
                 continue
         # A wide tile leaves in two pieces, which makes room for one more stage.
         piece = 64 if looped else min(tile.n, 128) if direct else tile.n
         size = 2 if direct else problem.output.dtype.itemsize
-        staging = size * groups * (tile.m * tile.n if looped else 64 * piece)
+        staging = size * consumers * (tile.m * tile.n if looped else 64 * piece)
         stages = min(8, (device.shared_per_program - _BARRIERS - staging) // tile.stage_bytes(problem))
         if stages < 3 or (epilogue.sums and (problem.offsets or problem.tiles_across(tile.n) > device.sms)):
             continue
-        counts = {"PIECE_N": piece, "GROUPS": groups, "SLABS": slabs, "STAGES": stages}
-        sms = device.sms // members * members
+        counts = {"PIECE_N": piece, "CONSUMERS": consumers, "M64_TILES": m64_tiles, "STAGES": stages}
+        sms = device.sms // ctas * ctas
         if epilogue.sums:
-            sms, seats = _seats(problem, tile, groups, together)
-            counts |= seats
-        spills = (epilogue.reduces and slabs > 2) or (epilogue.sums and (slabs > 2 or tile.n > 128))
+            sms, slots = _slots(problem, tile, consumers, cooperative)
+            counts |= slots
+        spills = (epilogue.reduces and m64_tiles > 2) or (epilogue.sums and (m64_tiles > 2 or tile.n > 128))
         scattering = tile.m * tile.n * epilogue.scattered_per_element * _SCATTERING[looped]
         found.append(
             Config(
-                name=f"{NAME} {tile} {groups} {form}",
+                name=f"{NAME} {tile} {consumers} {form}",
                 template="matmul/pingpong.py.jinja",
-                constants=tile.constants | counts | ({"TEAM": members} if members > 1 else {}),
+                constants=tile.constants | counts | ({"CTAS_PER_ROW": ctas} if ctas > 1 else {}),
                 warps=4,
                 stages=1,
                 programs=Min(tile.count(problem), sms),
                 cycles=(_SPILLING if spills else 1)
-                * _lockstep(members, epilogue)
+                * _row_reduction_penalty(ctas, epilogue)
                 * cost.estimate(
                     dataclasses.replace(problem, device=dataclasses.replace(device, sms=sms)),
                     epilogue,
@@ -132,64 +132,62 @@ def configs_for(problem: Product, epilogue: Epilogue, tiles: Tiles, direct: bool
                     rate=share * cost.peak_rate(problem),
                     stages=stages,
                     resident=1,
-                    overlapped=not together,
-                    code=groups * unrolled,
-                    setup=_SETUP + _FIRST_FETCH * groups * unrolled,
-                    waits=scattering + (slabs * _EXCHANGE if members > 1 else 0),
+                    overlapped=not cooperative,
+                    code=consumers * unrolled,
+                    setup=_SETUP + _FIRST_FETCH * consumers * unrolled,
+                    waits=scattering + (m64_tiles * _EXCHANGE if ctas > 1 else 0),
                 ),
                 options={
                     "direct": direct,
-                    "together": together,
+                    "cooperative": cooperative,
                     "looped": looped,
                     # Where registers allow, per-column operands are fetched under the main loop.
-                    "early_columns": not (direct or looped) and slabs * tile.n * problem.factors <= 256,
+                    "early_columns": not (direct or looped) and m64_tiles * tile.n * problem.factors <= 256,
                     "stacked": tile.stacked,
                     # Finding a tile's group takes the loading warps more registers.
-                    "registers": _REGISTERS[groups] - (8 if problem.offsets else 0),
+                    "registers": _REGISTERS[consumers] - (8 if problem.offsets else 0),
                     "loader_registers": 40 if problem.offsets else 24,
                 },
                 gluon=True,
                 masks={"rows": "row_exists"} if problem.offsets else {},
-                workspace=sms * groups * 2 * members * 64 * 4 if members > 1 else 0,
+                workspace=sms * consumers * 2 * ctas * 64 * 4 if ctas > 1 else 0,
                 slots=counts.get("SLOTS", 0),
             )
         )
     return found
 
 
-def _seats(problem: Product, tile: Tile, groups: int, together: bool) -> tuple[int, dict[str, int]]:
+def _slots(problem: GemmProblem, tile: Tile, consumers: int, cooperative: bool) -> tuple[int, dict[str, int]]:
     """So many programs that each keeps to its columns, and a slot for each group of warps that has a tile."""
     across, tiles = problem.tiles_across(tile.n), int(tile.count(problem))
     down = min(tiles, problem.device.sms) // across
-    slots = groups * down if together else min(groups * down, tiles // across)
+    slots = consumers * down if cooperative else min(consumers * down, tiles // across)
     return down * across, {"ACROSS": across, "SLOTS": slots}
 
 
-def _may_loop(problem: Product, epilogue: Epilogue, direct: bool) -> bool:
+def _may_loop(problem: GemmProblem, epilogue: Epilogue, direct: bool) -> bool:
     """The tile is parked in 16 bits, in pieces of 64 columns, and a result leaves from the same place."""
     dtype = problem.output.dtype
     same = not direct or all(matrix.dtype == dtype for matrix in epilogue.tma_stores.values())
     narrow = not (epilogue.reduces or epilogue.reach > 64)
     # Each half of the tile keeps sums of its own, and there are registers for no more than one each.
     narrow &= epilogue.running_sums <= 1
-    return bool(epilogue.steps) and dtype.itemsize == 2 and same and narrow and not problem.second
+    return bool(epilogue.nodes) and dtype.itemsize == 2 and same and narrow and not problem.second
 
 
-def _team(problem: Product, epilogue: Epilogue, tile: Tile) -> int | None:
+def _ctas_per_row(problem: GemmProblem, epilogue: Epilogue, tile: Tile) -> int | None:
     """How many programs pool their sums over a row, or None if they cannot."""
     if not epilogue.reduces or tensor_core.holds_rows(problem, tile.n):
         return 1
-    members = problem.n / tile.n
-    return (
-        int(members) if members.is_Integer and members <= min(team.MOST_MEMBERS, problem.device.sms) else None
-    )
+    ctas = problem.n / tile.n
+    return int(ctas) if ctas.is_Integer and ctas <= min(team.MOST_MEMBERS, problem.device.sms) else None
 
 
-def _lockstep(members: int, epilogue: Epilogue) -> float:
+def _row_reduction_penalty(ctas: int, epilogue: Epilogue) -> float:
     """Times the estimate. A team waits for its slowest member, and all reach for memory at once."""
-    if members == 1:
+    if ctas == 1:
         return 1
-    return (1 + max(members - 4, 0) / 40) * (1 + 0.07 * max(epilogue.bytes_per_element - 6, 0))
+    return (1 + max(ctas - 4, 0) / 40) * (1 + 0.07 * max(epilogue.bytes_per_element - 6, 0))
 
 
 def _stacks(problem: Problem, tile: Tile) -> bool:

@@ -6,14 +6,14 @@ import sympy
 import torch
 
 from inductor_ext import _switches
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix, along_k
 from inductor_ext.problem.tensor import Tensor
 
 from ..heuristics import cost
-from .product import Product
+from .gemm import GemmProblem
 
 _FILLS_AN_SM = 128 * 256  # elements of the result
 _LONG_K = 2048  # below it, hiding the stores under the next tile's MMAs can win
@@ -23,8 +23,8 @@ _UNALIGNED_TRAFFIC = 1.8  # times its usual time, where memory bounds it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem(Product):
-    reader = "matmul/reader.py.jinja"
+class Problem(GemmProblem):
+    loader = "matmul/loader.py.jinja"
 
     a: Matrix
     b: Matrix
@@ -77,21 +77,21 @@ class Problem(Product):
             return None
         if self.exact_fp32 and cost.stock(self, epilogue) < _FP32_DEFICIT * cost.vendor(self):
             return "in exact float32 cuBLAS gains more in the product than fusion saves"
-        if not (epilogue.steps or self.bias or self.offsets) and k >= _LONG_K:
+        if not (epilogue.nodes or self.bias or self.offsets) and k >= _LONG_K:
             return "cuBLAS is at the GPU's peak here, and there is nothing to fuse"
         return None
 
     def require_split_k(self) -> None:
         if not _switches.allows_split_k(self.dtype):
-            raise Refusal("PyTorch's allow_*_reduced_precision_reduction forbids split-K")
+            raise Unsupported("PyTorch's allow_*_reduced_precision_reduction forbids split-K")
 
     def require_tma(self) -> None:
         for name, matrix in (("first", self.a), ("second", self.b)):
             if reason := matrix.why_not_tma():
-                raise Refusal(f"TMA cannot read the {name} operand: {reason}")
+                raise Unsupported(f"TMA cannot read the {name} operand: {reason}")
         if self.b.dtype != self.dtype:
-            raise Refusal("its operands differ in dtype")
+            raise Unsupported("its operands differ in dtype")
         if self.dtype.itemsize == 1 and not along_k(self.a, self.b):
-            raise Refusal("8-bit operands must be contiguous along K")
+            raise Unsupported("8-bit operands must be contiguous along K")
         if self.second:
             self.second.require_tma()

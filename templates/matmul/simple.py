@@ -2,7 +2,7 @@
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
@@ -19,7 +19,7 @@ _PRODUCTS = 4096  # in registers at once
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     _, m, n, k = problem.hints
     if min(m, n, k) > _THIN:
-        raise Refusal(f"no side is {_THIN} or shorter")
+        raise Unsupported(f"no side is {_THIN} or shorter")
     tiles = [(_fit(m, n, k, depth), 4, False) for depth in (16, 128, 1024)]
     # One row against a long matrix: memory is fastest when each program streams whole runs of weights.
     if m == 1 and k >= 1024:

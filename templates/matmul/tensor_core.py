@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.device import REGISTERS
 from inductor_ext.problem.epilogue import Epilogue
 
@@ -10,7 +10,7 @@ from ..base import Config
 from ..heuristics import cost
 from ..heuristics.column_reduction import with_more_tiles
 from ..heuristics.tile import Tile
-from .product import Product
+from .gemm import GemmProblem
 
 NAME = "tensor_core"
 
@@ -36,7 +36,9 @@ _TILES = (
 )
 
 
-def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: bool = False) -> list[Config]:
+def configs(
+    problem: GemmProblem, epilogue: Epilogue, tiles: Tiles = _TILES, split: bool = False
+) -> list[Config]:
     """With `split`, each tile's K is shared by as many programs as it takes to fill the GPU."""
     problem.require_tensor_cores(since=(8, 0))
     device, found = problem.device, []
@@ -52,13 +54,13 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
         # Rounding to TF32 sends each block through shared memory once more.
         spare = 1 if problem.tf32 else 0
         stages = min(most, device.shared_per_program // whole.stage_bytes(problem) - spare)
-        if stages < 2 or (area > 128 * 128 and (problem.tf32 or not aligned or not problem.fast_sums)):
+        if stages < 2 or (area > 128 * 128 and (problem.tf32 or not aligned or not problem.fast_accum)):
             continue
         by_registers = REGISTERS // (area + 64 * 32 * warps)
         resident = min(by_registers, device.programs_per_sm((stages + spare) * whole.stage_bytes(problem)))
         rate = share * cost.peak_rate(problem) / (3 if problem.tf32 else 1)
         rate /= 1 + _ONES / whole.n * bool(problem.operand_sum)
-        for tile in whole.shared_out(problem, crews=True) if split else [whole]:
+        for tile in whole.k_splits(problem, slice_groups=True) if split else [whole]:
             found.append(
                 Config(
                     name=f"{NAME} {tile}",
@@ -85,7 +87,7 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
                 )
             )
     if epilogue.reduces and not found:
-        raise Refusal("no tile holds a whole row")
+        raise Unsupported("no tile holds a whole row")
     if split or problem.offsets or not epilogue.sums:
         return found
     return [
@@ -94,5 +96,5 @@ def configs(problem: Product, epilogue: Epilogue, tiles: Tiles = _TILES, split: 
     ]
 
 
-def holds_rows(problem: Product, width: int) -> bool:
+def holds_rows(problem: GemmProblem, width: int) -> bool:
     return bool(problem.n.is_number and problem.n <= width)

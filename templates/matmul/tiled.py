@@ -2,13 +2,13 @@
 
 from torch._inductor.virtualized import V
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
 from ..heuristics import cost
 from ..heuristics.tile import Tile
-from .product import Product
+from .gemm import GemmProblem
 
 NAME = "tiled"
 
@@ -27,9 +27,9 @@ _TILES = (
 )
 
 
-def configs(problem: Product, epilogue: Epilogue) -> list[Config]:
+def configs(problem: GemmProblem, epilogue: Epilogue) -> list[Config]:
     if problem.on_tensor_cores:
-        raise Refusal("tensor cores are faster for this dtype")
+        raise Unsupported("tensor cores are faster for this dtype")
     run = 0 if V.graph.sizevars.statically_known_leq(problem.k, 2 * _RUN) else _RUN
     tiles = [(tile.cut_to(problem), warps, share) for tile, warps, share in _TILES]
     return [

@@ -90,7 +90,7 @@ def test_convolution(by_size, name):
     def make(images):
         return channels_last(q(images, 8, 3, 3)), channels_last(q(24, 8, 3, 3))
 
-    _, code, _ = by_size(fn, make, SIZES, only="gather")
+    _, code, _ = by_size(fn, make, SIZES, only="implicit_gemm")
     assert re.search(r"else:\n( +(del|#).*\n)* +buf\d+ = extern_kernels.convolution", code)
 
 
@@ -111,7 +111,7 @@ def test_no_size_is_tried_that_a_guard_rules_out(by_size):
         patch.setattr(
             torch._dynamo, "mark_dynamic", lambda x, dim, **_: torch._dynamo.maybe_mark_dynamic(x, dim)
         )
-        patch.setattr(shape_buckets, "_LONGEST_CLIMB", 3)
+        patch.setattr(shape_buckets, "_MOST_STEPS", 3)
         _, _, raced = by_size(fn, lambda m: (q(m, 48), q(48, 40)), [12, 6, 51])
     assert raced == [3, 12, 48, 192]
 
@@ -130,6 +130,6 @@ def test_sizes_that_the_library_rejects_stay_with_stock(by_size, monkeypatch, re
 
 def test_tf32_is_used_only_at_sizes_at_which_the_vendor_uses_it(by_size, monkeypatch):
     monkeypatch.setattr(common, "takes_tf32", lambda *_: True)
-    monkeypatch.setattr(tf32, "_vendor_rounds", lambda site: _sizes.hint(site.work) < 64)
+    monkeypatch.setattr(tf32, "_vendor_rounds", lambda group: _sizes.hint(group.work) < 64)
     _, _, raced = by_size(torch.mm, lambda m: (q(m, 48, dtype=f32), q(48, 40, dtype=f32)), [4, 64])
     assert raced == [2, 4, 16]

@@ -72,9 +72,9 @@ def test_time_in_the_cache_does_not_count_for_weights_that_cannot_stay_there(
     plan = planner.plan
 
     def with_a_small_cache(*args):
-        site = plan(*args)
-        device = dataclasses.replace(site.problem.device, l2_bytes=l2_bytes)
-        return dataclasses.replace(site, problem=dataclasses.replace(site.problem, device=device))
+        group = plan(*args)
+        device = dataclasses.replace(group.problem.device, l2_bytes=l2_bytes)
+        return dataclasses.replace(group, problem=dataclasses.replace(group.problem, device=device))
 
     monkeypatch.setattr(planner, "plan", with_a_small_cache)
     track.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(11, 5, 5)
@@ -86,7 +86,7 @@ def test_a_kernel_that_overlaps_has_a_head_start_on_our_others(track, monkeypatc
     name, configs = "tensor_core 64x32x64", tensor_core.configs
 
     def one_overlaps(*args):
-        return [dataclasses.replace(it, overlaps=it.name == name) for it in configs(*args)]
+        return [dataclasses.replace(it, pdl=it.name == name) for it in configs(*args)]
 
     monkeypatch.setattr(tensor_core, "configs", one_overlaps)
     monkeypatch.setattr(timer, "measure_apart", track.measure)

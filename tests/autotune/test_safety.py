@@ -83,11 +83,11 @@ def test_a_kernel_that_cannot_build_drops_out(track, monkeypatch, broken, surviv
 @pytest.mark.parametrize(
     ("owner", "name", "error", "step"),
     [
-        (pending, "enter", ValueError, "lowering"),
+        (pending, "defer", ValueError, "lowering"),
         (schedule.Schedule, "__init__", KeyError, "tuning"),
         (planner, "plan", KeyError, "tuning"),
         (tensor_core, "configs", ZeroDivisionError, "tuning"),
-        (request.Contender, "bind", torch.OutOfMemoryError, "tuning"),
+        (request.BenchmarkRequest, "bind", torch.OutOfMemoryError, "tuning"),
     ],
 )
 def test_a_failure_falls_back_unless_forced(track, monkeypatch, owner, name, error, step):
@@ -187,7 +187,7 @@ def test_a_failure_to_install_the_second_winner_leaves_stocks_code(track, monkey
         (hints, "over_more_warps"),
         (hints, "with_all_tiles"),
         (hints, "hint_by_reads"),
-        (pdl, "chained"),
+        (pdl, "with_pdl"),
         (memory_planning, "correct_estimate"),
         (activation._target, "may_approximate"),
     ],

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import assert_within_contract, forced, kernel_sources, meta
 from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
@@ -30,7 +30,7 @@ def roles(only, fn=between_norms):
 
 
 def test_only_those_round_a_kernel_that_overlaps():
-    assert roles("streaming") == ["admits", "admits waits early"]
+    assert roles("skinny") == ["admits", "admits waits early"]
     assert roles("tensor_core 16x32x64$") == ["", ""]
 
 
@@ -38,11 +38,11 @@ def test_a_library_call_ends_the_chain():
     def sorted_between(x, scale, w):
         return parts.rms_norm(between_norms(x, scale, w).sort().values, scale)
 
-    assert roles("streaming", sorted_between) == ["admits", "admits waits early", ""]
+    assert roles("skinny", sorted_between) == ["admits", "admits waits early", ""]
 
 
 def test_none_if_stock_has_dependent_launches_of_its_own():
-    with inductor_config.patch({"triton.enable_pdl": True}), config.patch(mode="force", _only="streaming"):
+    with inductor_config.patch({"triton.enable_pdl": True}), config.patch(mode="force", _only="skinny"):
         code = testing.generated_code(between_norms, meta(16, 1024), meta(1024), meta(1024, 1024))
     assert not re.search(r"^def triton_(per|red).*\n.*gdc_launch_dependents", code, re.M)
 
@@ -52,7 +52,7 @@ def test_weights_are_fetched_early_only_without_those(stocks_own):
     """With them, stock's kernels wait only for what they take to be still running."""
     with (
         inductor_config.patch({"triton.enable_pdl": stocks_own}),
-        config.patch(mode="force", _only="streaming"),
+        config.patch(mode="force", _only="skinny"),
     ):
         code = testing.generated_code(between_norms, meta(16, 1024), meta(1024), meta(1024, 1024))
     first = re.search(r"overlap\.(admit_next|await_earlier)\(", code)[1]
@@ -63,7 +63,7 @@ def test_weights_are_fetched_early_only_without_those(stocks_own):
 def test_the_product_waits_for_the_norm():
     scale, w = q(1024), q(1024, 1024)
     calls = [(q(16, 1024), scale, w) for _ in range(20)]
-    with forced("streaming"):
+    with forced("skinny"):
         fn = torch.compile(between_norms)
         results = [fn(*args) for args in calls]
     for args, got in zip(calls, results, strict=True):
@@ -78,14 +78,14 @@ def test_a_long_chain_that_reuses_its_memory_gives_the_same_bits_in_a_cuda_graph
         return x
 
     args, graph = (q(16, 1024), q(1024), q(1024, 1024)), torch.cuda.CUDAGraph()
-    with forced("streaming"), inductor_config.patch(deterministic=True):
+    with forced("skinny"), inductor_config.patch(deterministic=True):
         fn = torch.compile(layers)
         fn(*args)
         with torch.cuda.graph(graph):
             replayed = fn(*args)
         torch._dynamo.reset()
         with (
-            mock.patch.object(pdl, "chained", lambda source: source),
+            mock.patch.object(pdl, "with_pdl", lambda source: source),
             inductor_config.patch(force_disable_caches=True),
         ):
             unchained = torch.compile(layers)

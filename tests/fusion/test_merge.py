@@ -9,7 +9,7 @@ from helpers.support import quarters as q
 from helpers.track import sabotage
 
 from inductor_ext import config
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.autotune import race
 from inductor_ext.autotune.benchmark import precompile
 from inductor_ext.autotune.benchmark.timer import Timing
@@ -38,17 +38,17 @@ def test_it_is_kept_only_if_faster_than_our_separate_kernels(track, together, ke
     track.times = times
     first, second = run()
     assert first.ours and second.ours
-    assert ("with gate" in first.winner, "with gate" in second.winner) == (kept, kept)
+    assert ("with gated_mlp" in first.winner, "with gated_mlp" in second.winner) == (kept, kept)
     if kept:
         assert (second.reason, second.margin) == ("1.20x separate kernels", 2)
     else:
-        assert second.refusals["gate"] == "our best ran at 0.86x separate kernels"
+        assert second.refusals["gated_mlp"] == "our best ran at 0.86x separate kernels"
 
 
 def test_it_needs_less_of_a_lead_over_our_own_kernels_than_over_stock(track):
     times = {"cuBLAS": 1000, APART: 600, "with": 588, "": 300}
     track.times = lambda name: Timing(*[next(times[word] for word in times if word in name)] * 2, 10)
-    assert "with gate" in run()[1].winner
+    assert "with gated_mlp" in run()[1].winner
 
 
 @pytest.mark.parametrize(("effort", "raced"), [("quick", False), ("full", True)])
@@ -57,19 +57,21 @@ def test_one_that_is_estimated_far_slower_is_raced_only_at_full_effort(track, mo
     monkeypatch.setattr(cost, "estimate", lambda p, *a, **k: estimate(p, *a, **k) * (9 if p.second else 1))
     track.times = lambda name: Timing(*[100 if "cuBLAS" in name else 60 if name == APART else 30] * 2, 10)
     second = run(effort=effort)[1]
-    assert ("with gate" in second.winner) == raced
-    assert second.refusals.get("gate") == (None if raced else f"not tuned: estimated far slower than {APART}")
+    assert ("with gated_mlp" in second.winner) == raced
+    assert second.refusals.get("gated_mlp") == (
+        None if raced else f"not tuned: estimated far slower than {APART}"
+    )
 
 
 @pytest.mark.parametrize("effort", ["none", "quick"])
 def test_a_wrong_one_falls_apart(track, monkeypatch, tmp_path, effort):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     sabotage(monkeypatch, ".* with", "(rows < 48)", "(rows < 47)")
-    with pytest.warns(UserWarning, match="dropped .* with gate"):
+    with pytest.warns(UserWarning, match="dropped .* with gated_mlp"):
         first, second = run(mode="force", effort=effort)
     assert first.ours and second.ours
     assert "with" not in first.winner + second.winner
-    assert second.refusals["gate"] == "no candidate is left"
+    assert second.refusals["gated_mlp"] == "no candidate is left"
 
 
 def test_one_that_fails_leaves_the_parts_as_they_were(track, monkeypatch):
@@ -77,16 +79,16 @@ def test_one_that_fails_leaves_the_parts_as_they_were(track, monkeypatch):
     monkeypatch.setattr(gated_mlp, "propose", lambda *_: 1 / 0)
     made = run()
     assert [decision.ours for decision in made] == [True, True]
-    assert "ZeroDivisionError" in made[1].refusals["gate"]
+    assert "ZeroDivisionError" in made[1].refusals["gated_mlp"]
 
 
 def test_each_op_of_a_merged_site_keeps_the_reasons_for_rewrites_that_it_lost(track, monkeypatch):
     def refuse(*_):
-        raise Refusal("no heads here")
+        raise Unsupported("no heads here")
 
     monkeypatch.setattr(split_heads, "propose", refuse)
     made = run(mode="force", effort="none")
-    assert [("with gate" in it.winner, it.refusals.get("heads")) for it in made] == [
+    assert [("with gated_mlp" in it.winner, it.refusals.get("split_heads")) for it in made] == [
         (True, "no heads here")
     ] * 2
 
@@ -95,7 +97,7 @@ def test_without_timing_only_the_merged_kernel_is_built(track, monkeypatch):
     started, start, races, run_race = set(), precompile.Built.start, [], race.Race.run
     monkeypatch.setattr(precompile.Built, "start", lambda self, new: (started.update(new), start(self, new)))
     monkeypatch.setattr(race.Race, "run", lambda *args: races.append(1) or run_race(*args))
-    assert "with gate" in run(mode="force", effort="none")[1].winner
+    assert "with gated_mlp" in run(mode="force", effort="none")[1].winner
     assert (len(started), len(races)) == (2, 1)  # ours, and stock's pointwise kernel
 
 

@@ -23,9 +23,9 @@ def channels_last(tensor):
 def picking(pick):
     """Layouts stay as given, and each site has one choice: the one whose rank `pick` takes from all."""
 
-    def picked(site):
+    def picked(group):
         with config.patch(effort="full"):
-            choices, refusals = rank(site)
+            choices, refusals = rank(group)
         return choices and [choices[pick(range(len(choices)))]], refusals
 
     with inductor_config.patch(layout_optimization=False), mock.patch.object(task, "rank", picked):

@@ -23,8 +23,8 @@ def build_choices(arch, fn, *args, most=None):
 
     sources, rank = {}, task.rank
 
-    def keep_sources(site):
-        choices, refusals = rank(site)
+    def keep_sources(group):
+        choices, refusals = rank(group)
         sources.update({choice.name: generate.ours(choice).kernels[-1].source for choice in choices[:most]})
         return choices, refusals
 

@@ -96,7 +96,7 @@ def collectives_between_merged_products(mesh):
     args = torch.randint(-4, 5, (4, 64, 64), device=DEVICE).half().unbind()
     got, issued, made = compiled_on_this_rank(lambda: torch.compile(fn, fullgraph=True)(*args))
     assert [op for _, op in issued] == ["sum", "max", "min"], issued
-    assert ("siblings" in made[0].winner) == (dist.get_rank() == 0)
+    assert ("shared_input" in made[0].winner) == (dist.get_rank() == 0)
     torch.testing.assert_close(got, fn(*args), rtol=0, atol=0)
 
 

@@ -41,6 +41,8 @@ def decisions():
 @contextlib.contextmanager
 def forced(only=""):
     """Compile with our kernels, those whose name matches `only` if it is given. Gives the decisions."""
+    if only in ("depthwise", "implicit_gemm"):  # the names of other strategies start with these
+        only = rf"^{only}\b"
     backend = testing.interpreter() if DEVICE == "cpu" else contextlib.nullcontext()
     with backend, config.patch(mode="force", effort="none", _only=only), decisions() as made:
         yield made
@@ -156,7 +158,7 @@ def verify_every_config(fn, *args, only=""):
             return super().run(built)
 
     with (
-        mock.patch.object(tf32, "_vendor_rounds", lambda site: True),
+        mock.patch.object(tf32, "_vendor_rounds", lambda group: True),
         mock.patch.object(tuning, "Race", Everyone),
         forced(),
         config.patch(effort="full"),

@@ -120,12 +120,22 @@ def catalogue(make, m):
     rows = 17 if m < 17 else m  # the least that _int_mm takes
     return {
         "plain": ("", lambda x, w, b: F.linear(x, w, b).relu(), x, t(200, k), t(200)),
-        "gated": ("gate", gated, x, t(328, k), t(328, k), t(328), t(328)),
-        "gated, K by N": ("gate", lambda x, g, u: (x @ g).relu() * (x @ u), x, t(k, 256), t(k, 256)),
-        "gated by halves": ("gate", gated_by_halves, t(m, 1024, dtype=f16), t(512, 1024, dtype=f16)),
-        "siblings": ("siblings", projections, x, t(256, k), t(512, k), t(256, k), t(256), t(512), t(256)),
-        "rotary": ("siblings", attention_inputs, x, t(256, k), t(128, k), t(128, k), *tables),
-        "heads": ("heads", windowed_heads, t(1, m, 96), t(288, 96), t(288)),
+        "gated": ("gated_mlp", gated, x, t(328, k), t(328, k), t(328), t(328)),
+        "gated, K by N": ("gated_mlp", lambda x, g, u: (x @ g).relu() * (x @ u), x, t(k, 256), t(k, 256)),
+        "gated by halves": ("gated_mlp", gated_by_halves, t(m, 1024, dtype=f16), t(512, 1024, dtype=f16)),
+        "shared_input": (
+            "shared_input",
+            projections,
+            x,
+            t(256, k),
+            t(512, k),
+            t(256, k),
+            t(256),
+            t(512),
+            t(256),
+        ),
+        "rotary": ("shared_input", attention_inputs, x, t(256, k), t(128, k), t(128, k), *tables),
+        "split_heads": ("split_heads", windowed_heads, t(1, m, 96), t(288, 96), t(288)),
         "rms norm": ("norm", then_rms_norm, x, t(2048, k), t(1, m, 2048), t(2048)),
         "layer norm": ("norm", then_layer_norm, x, t(768, k), t(768), t(1, m, 768), t(768), t(768)),
         "narrow norm": ("norm", then_layer_norm, x, t(96, k), t(96), t(1, m, 96), t(96), t(96)),
@@ -139,8 +149,8 @@ def catalogue(make, m):
             i8(200, k),
             t(200, dtype=f16),
         ),
-        "int8 siblings": (
-            "siblings",
+        "int8 shared_input": (
+            "shared_input",
             lambda x, v, s, w, z: (int8_weights(x, v, s), int8_weights(x, w, z)),
             t(m, k),
             i8(128, k),
@@ -148,7 +158,7 @@ def catalogue(make, m):
             i8(64, k),
             t(64),
         ),
-        "int8 gated": ("gate", int8_gated, t(m, k), i8(256, k), t(256), i8(256, k), t(256)),
+        "int8 gated": ("gated_mlp", int8_gated, t(m, k), i8(256, k), t(256), i8(256, k), t(256)),
         "int8": ("", int8_linear, i8(rows, k), i8(328, k), t(rows, 1, dtype=f32), t(328)),
         "float8": (
             "",

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import DEVICE, bf16, f32
 
 from .drawing import Program, dense

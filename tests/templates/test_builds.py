@@ -115,7 +115,10 @@ def training_step(grad, x, weight, depthwise, hidden, linear):
 
 @pytest.mark.parametrize(
     ("arch", "only"),
-    [("sm_80", ""), ("sm_90", "boxes 128x128x64 2 unrolled|2 looped|phases|windows|sliding")],
+    [
+        ("sm_80", ""),
+        ("sm_90", "implicit_gemm_tma 128x128x64 2 unrolled|2 looped|dgrad_strided|wgrad|depthwise_nhwc"),
+    ],
 )
 def test_the_kernels_of_a_training_step_build(arch, only):
     sizes = (64, 128, 28, 28), DENSE.x, DENSE.weight, DEPTHWISE.weight
@@ -123,7 +126,7 @@ def test_the_kernels_of_a_training_step_build(arch, only):
     with config.patch(mode="force", effort="none", _only=only):
         code = testing.generated_code(training_step, *args, arch=arch)
     sources = kernel_sources(code, "tem")
-    words = "with_column_sums", "with_bias_gradient", ""
+    words = "with_column_reduction", "with_bias_grad", ""
     assert [sum(word in source for source in sources) for word in words] == [2, 1, 5]
     for build in offline.build_all(arch, sources):
         assert build.get("error") is None
@@ -142,7 +145,7 @@ def test_resident_programs_fit_on_an_sm_together(problem):
 
 def test_tma_rounds_both_operands_to_tf32():
     fn, *args = CONVOLUTIONS["3x3"]
-    with config.patch(effort="none", _only="boxes"):
+    with config.patch(effort="none", _only="implicit_gemm_tma"):
         (build,) = offline.build_choices("sm_90", fn, *(arg.float() for arg in args), most=1).values()
     assert re.findall(r"tensormap\.replace\.tile\.elemtype.*, (\w+);", build["ptx"]) == ["0xB"] * 2
     assert (build["spilled"] <= SPILL_LIMIT, build["warnings"]) == (True, [])
@@ -150,7 +153,7 @@ def test_tma_rounds_both_operands_to_tf32():
 
 def test_indices_are_not_added_two_to_a_register():
     """Triton 3.6 would do that here, and ptxas would get it wrong."""
-    with config.patch(effort="full", _only="resident 64x32x16 in registers 3"):
+    with config.patch(effort="full", _only="weight_stationary 64x32x16 in registers 3"):
         (build,) = offline.build_choices("sm_90", *convolution((2, 3, 9, 11), (70, 3, 3, 3))).values()
     assert "add.s16 a1, a1, b1;" in build["ptx"] or not triton.__version__.startswith("3.6")
     assert not re.search(r"\.[su]16x2", build["ptx"])
@@ -164,9 +167,11 @@ def test_the_winner_is_not_compiled_again_for_the_graph(monkeypatch):
         first = next(i for i, line in enumerate(lines) if line.startswith("def "))
         return first, lines[first:-1]
 
-    raced, conclude = [], task.Case.conclude
+    tuned, conclude = [], task.TuningTask.conclude
     monkeypatch.setattr(
-        task.Case, "conclude", lambda self: (conclude(self), raced.extend(generate.ours(self.choice).sources))
+        task.TuningTask,
+        "conclude",
+        lambda self: (conclude(self), tuned.extend(generate.ours(self.choice).sources)),
     )
     defined, write = [], PythonWrapperCodegen.define_kernel
 
@@ -179,4 +184,4 @@ def test_the_winner_is_not_compiled_again_for_the_graph(monkeypatch):
     monkeypatch.setattr(PythonWrapperCodegen, "define_kernel", define)
     testing.generated_code(*PROBLEMS["activation"])
     (final,) = defined
-    assert as_triton_sees_it(final) == as_triton_sees_it(*raced)
+    assert as_triton_sees_it(final) == as_triton_sees_it(*tuned)

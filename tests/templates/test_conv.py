@@ -71,18 +71,20 @@ def cases(strategy, convs, marks=()):
 
 
 CASES = [
-    *cases("gather", DENSE | SHORT),
-    *cases("gather", {"exact float32": Conv((2, 70, 6, 7), (36, 35, 4, 4), padding=1, dtype=f32)}),
-    *cases("gather .* split", {"long": LONG}),
-    *cases("resident .* stages", SHORT),
+    *cases("implicit_gemm", DENSE | SHORT),
+    *cases("implicit_gemm", {"exact float32": Conv((2, 70, 6, 7), (36, 35, 4, 4), padding=1, dtype=f32)}),
+    *cases("implicit_gemm .* split", {"long": LONG}),
+    *cases("weight_stationary .* stages", SHORT),
     *cases(
-        "resident 64.* in registers", {name: SHORT[name] for name in SHORT if name not in FEW_PIXELS}, gpu
+        "weight_stationary 64.* in registers",
+        {name: SHORT[name] for name in SHORT if name not in FEW_PIXELS},
+        gpu,
     ),
-    *cases("matmul persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
-    *cases("matmul pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
-    *cases("boxes", DENSE | HALF_BLOCKS, gpu),
-    *cases("sliding", WINDOWS),
-    *cases("direct", {"3x3": WINDOWS["3x3"]} | OTHER_DEPTHWISE),
+    *cases("conv1x1 persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
+    *cases("conv1x1 pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
+    *cases("implicit_gemm_tma", DENSE | HALF_BLOCKS, gpu),
+    *cases("depthwise_nhwc", WINDOWS),
+    *cases("depthwise", {"3x3": WINDOWS["3x3"]} | OTHER_DEPTHWISE),
 ]
 
 
@@ -98,11 +100,11 @@ def test_with_bias_residual_and_relu(strategy, conv):
 @pytest.mark.parametrize(
     ("strategy", "conv"),
     [
-        ("gather", DENSE["strided"]),
-        ("gather .* split", LONG),
-        ("resident", SHORT["stem"]),
-        ("sliding", WINDOWS["3x3"]),
-        pytest.param("boxes", DENSE["3x3"], marks=gpu),
+        ("implicit_gemm", DENSE["strided"]),
+        ("implicit_gemm .* split", LONG),
+        ("weight_stationary", SHORT["stem"]),
+        ("depthwise_nhwc", WINDOWS["3x3"]),
+        pytest.param("implicit_gemm_tma", DENSE["3x3"], marks=gpu),
     ],
 )
 def test_error_against_float64_with_batch_norm(strategy, conv):
@@ -118,7 +120,7 @@ def test_error_against_float64_with_batch_norm(strategy, conv):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["gather", "resident .* stages", pytest.param("in registers", marks=gpu)]
+    "strategy", ["implicit_gemm", "weight_stationary .* stages", pytest.param("in registers", marks=gpu)]
 )
 @pytest.mark.parametrize("name", ["stem", "narrow groups"])
 def test_a_nan_reaches_only_the_outputs_that_read_it(strategy, name):
@@ -151,7 +153,7 @@ LARGE = {
 
 
 @gpu
-@pytest.mark.parametrize("strategy", ["gather", "boxes"])
+@pytest.mark.parametrize("strategy", ["implicit_gemm", "implicit_gemm_tma"])
 def test_tf32_is_as_accurate_as_cudnn(strategy):
     """Tensor cores truncate, which on positive operands would add up to a bias."""
     conv = LARGE["TF32 by TMA"]

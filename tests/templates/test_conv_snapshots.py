@@ -29,7 +29,7 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1, ws_ptr):
     SPAN: tl.constexpr = 576
     INDEX: tl.constexpr = tl.int32
 
-    tile, share = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    tile, k_slice = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     counter = split_k.counter(ws_ptr, tile, SPLITS, BLOCK_M * BLOCK_N)
     seen = tl.load(counter, volatile=True)
     BATCHES, M, N, K = 1, 49, 512, 4608
@@ -45,13 +45,13 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1, ws_ptr):
     tmp4 = tl.full([], -1.0, tl.float32)
     tmp6 = tl.full([], 1.0, tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k0 in range(share * SPAN, tl.minimum(share * SPAN + SPAN, K), BLOCK_K):
+    for k0 in range(k_slice * SPAN, tl.minimum(k_slice * SPAN + SPAN, K), BLOCK_K):
         ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
         tap, j = tl.cast(k0 // 512, INDEX), ks[None, :] % 512
         a = tl.load(arg_X + (origin + j * (1) + tap // (3) * (3584) + tap % (3) * (512)), (rows < M) & tiles.inside(at0 + tap // (3) * 1, 7) & tiles.inside(at1 + tap % (3) * 1, 7), other=0.0)
         b = tl.load(arg_W + (cols * (4608) + ks[:, None]))
         acc = tl.dot(a, b, acc)
-    if not split_k.hand_in(ws_ptr, tile, share, acc, counter, seen, SPLITS):
+    if not split_k.hand_in(ws_ptr, tile, k_slice, acc, counter, seen, SPLITS):
         return
     acc = split_k.total(ws_ptr, tile, SPLITS, BLOCK_M, BLOCK_N)
     result = (acc)
@@ -68,7 +68,7 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1, ws_ptr):
 
 def test_resident_stem():
     assert_expected_inline(
-        kernel("resident 64x64x32 1 stages", (8, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+        kernel("weight_stationary 64x64x32 1 stages", (8, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
         """\
 def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     BLOCK_M: tl.constexpr = 64
@@ -126,7 +126,7 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
 
 def test_sliding():
     assert_expected_inline(
-        kernel("sliding 7x7x2", (64, 384, 14, 14), (384, 1, 3, 3), padding=1),
+        kernel("depthwise_nhwc 7x7x2", (64, 384, 14, 14), (384, 1, 3, 3), padding=1),
         """\
 def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     BLOCK_M: tl.constexpr = 4
@@ -210,7 +210,7 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
 
 def test_direct():
     assert_expected_inline(
-        kernel("direct 256x2", (8, 32, 20, 20), (32, 1, 5, 5), padding=2, last=False),
+        kernel("depthwise 256x2", (8, 32, 20, 20), (32, 1, 5, 5), padding=2, last=False),
         """\
 def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     BLOCK_M: tl.constexpr = 256
@@ -251,15 +251,15 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
 
 def test_boxes():
     assert_expected_inline(
-        kernel("boxes 128x64x64 2 unrolled", (64, 64, 28, 28), (64, 64, 3, 3), padding=1),
+        kernel("implicit_gemm_tma 128x64x64 2 unrolled", (64, 64, 28, 28), (64, 64, 3, 3), padding=1),
         """\
 def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 64
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 8
     INDEX: tl.constexpr = tl.int32
 
@@ -267,7 +267,7 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, 1, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([1, BLOCK_N, BLOCK_K], tl.bfloat16))
     full = barriers(STAGES, 2)
     empty = barriers(STAGES, 1)
-    turn = barriers(GROUPS, 1)
+    turn = barriers(CONSUMERS, 1)
     gl.warp_specialize(
         [
             (consume, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
@@ -299,8 +299,8 @@ def produce(arg_X, arg_W, in_ptr2, out_ptr1, ring, full, empty, FIRST: gl.conste
     BLOCK_N: tl.constexpr = 64
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 8
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 50176, 64, 576
@@ -317,9 +317,9 @@ def produce(arg_X, arg_W, in_ptr2, out_ptr1, ring, full, empty, FIRST: gl.conste
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
             if FIRST:
-                for slab in gl.static_range(BLOCK_M // 64):
-                    row = top + 64 * slab
-                    tma.async_load(blocks, [tl.cast(row // 64 // (49) * 4, tl.int32), tl.cast(row // 64 // (7) % (7) * 4 + ((k0 // 64 // (3) * 1 + 0) // 1 - 1), tl.int32), tl.cast(row // 64 % (7) * 4 + ((k0 // 64 % (3) * 1 + 0) // 1 - 1), tl.int32), tl.cast(k0 % 64, tl.int32)], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+                for m64 in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * m64
+                    tma.async_load(blocks, [tl.cast(row // 64 // (49) * 4, tl.int32), tl.cast(row // 64 // (7) % (7) * 4 + ((k0 // 64 // (3) * 1 + 0) // 1 - 1), tl.int32), tl.cast(row // 64 % (7) * 4 + ((k0 // 64 % (3) * 1 + 0) // 1 - 1), tl.int32), tl.cast(k0 % 64, tl.int32)], full.index(stage), ring.index(stage * (BLOCK_M // 64) + m64))
             else:
                 tma.async_load(blocks, [k0 // 64, left, k0 % 64], full.index(stage), ring.index(stage))
             phase ^= (stage == STAGES - 1).to(gl.int32)
@@ -332,8 +332,8 @@ def consume(arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, 
     BLOCK_N: tl.constexpr = 64
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 8
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 50176, 64, 576
@@ -341,12 +341,12 @@ def consume(arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, 
     OUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     steps = (K + BLOCK_K - 1) // BLOCK_K
     # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
-    FIRST_SLAB: gl.constexpr = 0
+    FIRST_M64: gl.constexpr = 0
     position = ME * steps
     turn_phase = 1 if ME == 0 else 0
-    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), CONSUMERS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
-        top += 64 * FIRST_SLAB
+        top += 64 * FIRST_M64
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
         down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
@@ -358,30 +358,30 @@ def consume(arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, 
 
         stage = position % STAGES
         phase = position // STAGES & 1
-        position = (position + GROUPS * steps) % (2 * STAGES)
+        position = (position + CONSUMERS * steps) % (2 * STAGES)
         mbarrier.wait(turn.index(ME), turn_phase)
         turn_phase ^= 1
         for step in range(steps):
             mbarrier.wait(full.index(stage), phase)
             b = b_ring.index(stage).reshape([BLOCK_N, BLOCK_K]).permute((1, 0))
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0).reshape([64, BLOCK_K])
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 0).reshape([64, BLOCK_K])
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 1).reshape([64, BLOCK_K])
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 1).reshape([64, BLOCK_K])
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
             # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
-            acc0, acc1 = hopper.warpgroup_mma_wait(SLABS, (issued0, issued1,))
+            acc0, acc1 = hopper.warpgroup_mma_wait(M64_TILES, (issued0, issued1,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
+        mbarrier.arrive(turn.index((ME + 1) % CONSUMERS))
         acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
         mbarrier.arrive(empty.index(before(stage, STAGES)))
 
         rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
         edge = left
-        for slab in gl.static_range(SLABS):
-            row = top + 64 * slab
-            result = gl.convert_layout(rounded[slab], OUT)
+        for m64 in gl.static_range(M64_TILES):
+            row = top + 64 * m64
+            result = gl.convert_layout(rounded[m64], OUT)
             cell = gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]
             at0 = row // 64 // (49) * 4 + cell // (16)
             at1 = row // 64 // (7) % (7) * 4 + cell // (4) % (4)

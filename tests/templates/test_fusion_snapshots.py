@@ -165,7 +165,7 @@ def kernel(arg_A, arg_B, arg_B1, out_ptr2):
 def test_two_products_back_to_back():
     assert_expected_inline(
         kernel_text(
-            "^(chain 64x128x64|tensor_core 64x64x64)",
+            "^(back_to_back 64x128x64|tensor_core 64x64x64)",
             narrow_mlp,
             meta(8192, 96),
             meta(384, 96),
@@ -216,17 +216,17 @@ def kernel(arg_A, arg_B, out_ptr2, ws_ptr):
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 128
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 1
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 1
     STAGES: tl.constexpr = 8
-    TEAM: tl.constexpr = 4
+    CTAS_PER_ROW: tl.constexpr = 4
     INDEX: tl.constexpr = tl.int32
 
     a_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES * BLOCK_M // 64, 64, BLOCK_K], gl.NVMMASharedLayout.get_default_for([64, BLOCK_K], tl.bfloat16))
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
     full = barriers(STAGES, 2)
     empty = barriers(STAGES, 1)
-    turn = barriers(GROUPS, 1)
+    turn = barriers(CONSUMERS, 1)
     gl.warp_specialize(
         [
             (consume, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
@@ -258,10 +258,10 @@ def produce(arg_A, arg_B, out_ptr2, ws_ptr, ring, full, empty, FIRST: gl.constex
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 128
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 1
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 1
     STAGES: tl.constexpr = 8
-    TEAM: tl.constexpr = 4
+    CTAS_PER_ROW: tl.constexpr = 4
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 4096, 512, 256
     # A descriptor takes a microsecond to build, so each operand has a warp of its own.
@@ -277,9 +277,9 @@ def produce(arg_A, arg_B, out_ptr2, ws_ptr, ring, full, empty, FIRST: gl.constex
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
             if FIRST:
-                for slab in gl.static_range(BLOCK_M // 64):
-                    row = top + 64 * slab
-                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+                for m64 in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * m64
+                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + m64))
             else:
                 tma.async_load(blocks, [left, k0], full.index(stage), ring.index(stage))
             phase ^= (stage == STAGES - 1).to(gl.int32)
@@ -292,26 +292,26 @@ def consume(arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, M
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 128
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 1
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 1
     STAGES: tl.constexpr = 8
-    TEAM: tl.constexpr = 4
+    CTAS_PER_ROW: tl.constexpr = 4
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 4096, 512, 256
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
     OUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
-    POST: gl.constexpr = team.layout(TEAM, BLOCK_N)
-    peers = gl.arange(0, POST.shape[1], gl.SliceLayout(0, POST))[None, :]
-    post = team.mailboxes(ws_ptr, gl.arange(0, 64, gl.SliceLayout(1, POST))[:, None], peers, ME, GROUPS, TEAM)
+    MAILBOX: gl.constexpr = team.layout(CTAS_PER_ROW, BLOCK_N)
+    peers = gl.arange(0, MAILBOX.shape[1], gl.SliceLayout(0, MAILBOX))[None, :]
+    mailbox = team.mailboxes(ws_ptr, gl.arange(0, 64, gl.SliceLayout(1, MAILBOX))[:, None], peers, ME, CONSUMERS, CTAS_PER_ROW)
     message = 0
     steps = (K + BLOCK_K - 1) // BLOCK_K
     # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
-    FIRST_SLAB: gl.constexpr = 0
+    FIRST_M64: gl.constexpr = 0
     position = ME * steps
     turn_phase = 1 if ME == 0 else 0
-    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), CONSUMERS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N, BAND=1)
-        top += 64 * FIRST_SLAB
+        top += 64 * FIRST_M64
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
         down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
@@ -319,40 +319,40 @@ def consume(arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, M
 
         stage = position % STAGES
         phase = position // STAGES & 1
-        position = (position + GROUPS * steps) % (2 * STAGES)
+        position = (position + CONSUMERS * steps) % (2 * STAGES)
         mbarrier.wait(turn.index(ME), turn_phase)
         turn_phase ^= 1
         for step in range(steps):
             mbarrier.wait(full.index(stage), phase)
             b = b_ring.index(stage).permute((1, 0))
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 0)
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
             # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
-            acc0 = hopper.warpgroup_mma_wait(SLABS, (issued0,))
+            acc0 = hopper.warpgroup_mma_wait(M64_TILES, (issued0,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
+        mbarrier.arrive(turn.index((ME + 1) % CONSUMERS))
         acc0 = hopper.warpgroup_mma_wait(0, (acc0,))
         mbarrier.arrive(empty.index(before(stage, STAGES)))
 
         rounded = (tiles.round_now(acc0, tl.bfloat16),)
         edge = left
-        for slab in gl.static_range(SLABS):
-            row = top + 64 * slab
-            result = gl.convert_layout(rounded[slab], OUT)
+        for m64 in gl.static_range(M64_TILES):
+            row = top + 64 * m64
+            result = gl.convert_layout(rounded[m64], OUT)
             rows = (row + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
             cols = (edge + gl.arange(0, 128, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
             tmp0 = result.to(tl.bfloat16).to(tl.float32)
             tmp1 = tmp0.to(tl.float32)
             tmp2 = tl.sum(tmp1.to(tl.float32), 1, keep_dims=True)
-            tmp3, tmp4 = team.pool(tmp2, tmp2, post, message, TEAM, BLOCK_N)
+            tmp3, tmp4 = team.pool(tmp2, tmp2, mailbox, message, CTAS_PER_ROW, BLOCK_N)
             message += 1
             tmp5 = tmp3 / 512
             tmp6 = tmp3 * 0 + 512
             tmp7 = tmp1 - tmp3
             tl.store(out_ptr2 + (cols + 512*rows), tmp7)
-    team.leave(post, TEAM)
+    team.leave(mailbox, CTAS_PER_ROW)
 """,
     )
 

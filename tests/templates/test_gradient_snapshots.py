@@ -22,7 +22,7 @@ def kernel(only, which, channels):
 
 def test_the_data_gradient():
     assert_expected_inline(
-        kernel("phases 64x64x64", 0, channels=64),
+        kernel("dgrad_strided 64x64x64", 0, channels=64),
         """\
 def kernel(arg_X, arg_W, out_ptr0):
     BLOCK_M: tl.constexpr = 64
@@ -71,7 +71,7 @@ def kernel(arg_X, arg_W, out_ptr0):
 
 def test_the_depthwise_data_gradient():
     assert_expected_inline(
-        kernel("phases 32x64", 0, channels=1),
+        kernel("dgrad_strided 32x64", 0, channels=1),
         """\
 def kernel(arg_X, arg_W, out_ptr0):
     BLOCK_M: tl.constexpr = 32
@@ -118,7 +118,7 @@ def kernel(arg_X, arg_W, out_ptr0):
 
 def test_the_weight_gradient():
     assert_expected_inline(
-        kernel("windows 64x64x64 split", 1, channels=64),
+        kernel("wgrad 64x64x64 split", 1, channels=64),
         """\
 def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
     BLOCK_M: tl.constexpr = 64
@@ -128,7 +128,7 @@ def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
     SPAN: tl.constexpr = 448
     INDEX: tl.constexpr = tl.int32
 
-    tile, share = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    tile, k_slice = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     counter = split_k.counter(ws_ptr, tile, SPLITS, BLOCK_M * BLOCK_N)
     seen = tl.load(counter, volatile=True)
     BATCHES, M, N, K = 1, 64, 576, 3136
@@ -142,7 +142,7 @@ def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
     from1 = tap % (3) * 1 - 1
     reach += from1 * (64)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k0 in range(share * SPAN, tl.minimum(share * SPAN + SPAN, K), BLOCK_K):
+    for k0 in range(k_slice * SPAN, tl.minimum(k_slice * SPAN + SPAN, K), BLOCK_K):
         ks = (k0 + tl.arange(0, BLOCK_K)).to(INDEX)
         a = tl.load(arg_A + ((batch * M + rows) * (1) + ks[None, :] * (64)))
         pixel = ks[:, None]
@@ -153,7 +153,7 @@ def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
         origin += at1 * (64)
         b = tl.load(arg_B + (origin + reach), tiles.inside(at0 + from0, 28) & tiles.inside(at1 + from1, 28), other=0.0)
         acc = tl.dot(a, b, acc)
-    if not split_k.hand_in(ws_ptr, tile, share, acc, counter, seen, SPLITS):
+    if not split_k.hand_in(ws_ptr, tile, k_slice, acc, counter, seen, SPLITS):
         return
     acc = split_k.total(ws_ptr, tile, SPLITS, BLOCK_M, BLOCK_N)
     result = (acc)
@@ -165,7 +165,7 @@ def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
 
 def test_the_depthwise_weight_gradient():
     assert_expected_inline(
-        kernel("sliding .*x2$", 1, channels=1),
+        kernel("wgrad_depthwise .*x2$", 1, channels=1),
         """\
 def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
     STRIP: tl.constexpr = 7
@@ -176,24 +176,24 @@ def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
     BLOCK_N: tl.constexpr = 16
     BLOCK_K: tl.constexpr = 1
     SPLITS: tl.constexpr = 56
-    CREWS: tl.constexpr = 7
+    SLICE_GROUPS: tl.constexpr = 7
     LANES: tl.constexpr = 4
     BLOCKS: tl.constexpr = 8
     INDEX: tl.constexpr = tl.int32
 
     P, Q = tl.cast(14, INDEX), tl.cast(14, INDEX)
     bands, strips = (P + BAND - 1) // BAND, (Q + STRIP - 1) // STRIP
-    tile, share = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
-    CREW: tl.constexpr = SPLITS // CREWS
-    crew, crews = tl.program_id(0) // CREW, tl.num_programs(0) // CREW
-    crews_space = ws_ptr + crews.to(tl.int64) * (BLOCK_M * BLOCK_N)
-    crews_counter = split_k.counter(crews_space, crew, CREW, BLOCK_M * BLOCK_N)
-    counter = split_k.counter(crews_space, crews + tile, CREWS, BLOCK_M * BLOCK_N)
-    crews_seen, seen = tl.load(crews_counter, volatile=True), tl.load(counter, volatile=True)
+    tile, k_slice = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    GROUP_SIZE: tl.constexpr = SPLITS // SLICE_GROUPS
+    slice_group, slice_groups = tl.program_id(0) // GROUP_SIZE, tl.num_programs(0) // GROUP_SIZE
+    group_space = ws_ptr + slice_groups.to(tl.int64) * (BLOCK_M * BLOCK_N)
+    group_counter = split_k.counter(group_space, slice_group, GROUP_SIZE, BLOCK_M * BLOCK_N)
+    counter = split_k.counter(group_space, slice_groups + tile, SLICE_GROUPS, BLOCK_M * BLOCK_N)
+    group_seen, seen = tl.load(group_counter, volatile=True), tl.load(counter, volatile=True)
     channels = tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     zero = tl.zeros((LANES, BLOCK_M), tl.float32)
     sums = (zero,) * 9
-    for unit in range(share.to(INDEX), BLOCKS * bands, 56):
+    for unit in range(k_slice.to(INDEX), BLOCKS * bands, 56):
         first = unit % bands * BAND
         stop = tl.minimum(first + BAND, P)
         end = tl.minimum(stop + OPEN - 1, 15)
@@ -246,12 +246,12 @@ def kernel(arg_A, arg_B, out_ptr0, ws_ptr):
                     sums += (total,)
 
     acc = tl.sum(tiles.side_by_side(sums + (zero,) * (BLOCK_N - 9)).reshape(LANES, BLOCK_M, BLOCK_N), 0)
-    if not split_k.hand_in(crews_space, crew, share % CREW, acc, crews_counter, crews_seen, CREW):
+    if not split_k.hand_in(group_space, slice_group, k_slice % GROUP_SIZE, acc, group_counter, group_seen, GROUP_SIZE):
         return
-    acc = split_k.total(crews_space, crew, CREW, BLOCK_M, BLOCK_N)
-    if not split_k.hand_in(ws_ptr, tile, share // CREW, acc, counter, seen, CREWS):
+    acc = split_k.total(group_space, slice_group, GROUP_SIZE, BLOCK_M, BLOCK_N)
+    if not split_k.hand_in(ws_ptr, tile, k_slice // GROUP_SIZE, acc, counter, seen, SLICE_GROUPS):
         return
-    acc = split_k.total(ws_ptr, tile, CREWS, BLOCK_M, BLOCK_N)
+    acc = split_k.total(ws_ptr, tile, SLICE_GROUPS, BLOCK_M, BLOCK_N)
     batch, left = 0, 0
     rows = tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     cols = tl.arange(0, BLOCK_N)[None, :]

@@ -41,7 +41,7 @@ def test_short_batches_share_tiles():
 def test_boxes_read_every_tap_of_every_pixel_once():
     """With a stride of 2, rows have a phase of their own, and the phase of a column is in its channels."""
     x, w = channels_last(meta(4, 64, 16, 8)), channels_last(meta(128, 64, 3, 3))
-    with config.patch(effort="full", _only="boxes 64x128x64"):
+    with config.patch(effort="full", _only="implicit_gemm_tma 64x128x64"):
         (build,) = offline.build_choices("sm_90", lambda x, w: F.conv2d(x, w, None, 2, 1), x, w).values()
     taken = [pair for i in range(PROGRAMS) for pair in Rehearsal(build["ttgir"], i, PROGRAMS).products]
     wanted = [

@@ -29,7 +29,7 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
     rows = top + tl.arange(0, BLOCK_M)[:, None]
     cols = left + tl.arange(0, BLOCK_N)[None, :]
-    # Every position in a block of K has its own sum, so that threads share out K as well as the tile.
+    # Every position in a block of K has its own sum, so that threads k_slice out K as well as the tile.
     sums = tl.zeros((BLOCK_M, BLOCK_K, BLOCK_N), tl.float32)
     ms, ns = rows[:, :, None], cols[:, None, :]
     for k0 in range(0, K, BLOCK_K):
@@ -181,8 +181,8 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 128
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
 
@@ -190,7 +190,7 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
     full = barriers(STAGES, 2)
     empty = barriers(STAGES, 1)
-    turn = barriers(GROUPS, 1)
+    turn = barriers(CONSUMERS, 1)
     gl.warp_specialize(
         [
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
@@ -222,8 +222,8 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.const
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 128
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 1000, 3072, 768
@@ -240,9 +240,9 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.const
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
             if FIRST:
-                for slab in gl.static_range(BLOCK_M // 64):
-                    row = top + 64 * slab
-                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+                for m64 in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * m64
+                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + m64))
             else:
                 tma.async_load(blocks, [left, k0], full.index(stage), ring.index(stage))
             phase ^= (stage == STAGES - 1).to(gl.int32)
@@ -255,8 +255,8 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 128
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 6
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 1000, 3072, 768
@@ -266,12 +266,12 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
     OUT: gl.constexpr = MMA
     steps = (K + BLOCK_K - 1) // BLOCK_K
     # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
-    FIRST_SLAB: gl.constexpr = 0
+    FIRST_M64: gl.constexpr = 0
     position = ME * steps
     turn_phase = 1 if ME == 0 else 0
-    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), CONSUMERS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
-        top += 64 * FIRST_SLAB
+        top += 64 * FIRST_M64
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
         down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
@@ -285,30 +285,30 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
 
         stage = position % STAGES
         phase = position // STAGES & 1
-        position = (position + GROUPS * steps) % (2 * STAGES)
+        position = (position + CONSUMERS * steps) % (2 * STAGES)
         mbarrier.wait(turn.index(ME), turn_phase)
         turn_phase ^= 1
         for step in range(steps):
             mbarrier.wait(full.index(stage), phase)
             b = b_ring.index(stage).permute((1, 0))
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 0)
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 1)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 1)
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
             # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
-            acc0, acc1 = hopper.warpgroup_mma_wait(SLABS, (issued0, issued1,))
+            acc0, acc1 = hopper.warpgroup_mma_wait(M64_TILES, (issued0, issued1,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
+        mbarrier.arrive(turn.index((ME + 1) % CONSUMERS))
         acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
         mbarrier.arrive(empty.index(before(stage, STAGES)))
 
         rounded = (tiles.round_now(acc0, tl.bfloat16), tiles.round_now(acc1, tl.bfloat16),)
         edge = left
-        for slab in gl.static_range(SLABS):
-            row = top + 64 * slab
-            result = gl.convert_layout(rounded[slab], OUT)
+        for m64 in gl.static_range(M64_TILES):
+            row = top + 64 * m64
+            result = gl.convert_layout(rounded[m64], OUT)
             rows = (row + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
             cols = (edge + gl.arange(0, 128, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
             tmp0 = result.to(tl.bfloat16).to(tl.float32)
@@ -340,8 +340,8 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 5
     INDEX: tl.constexpr = tl.int32
 
@@ -349,7 +349,7 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
     b_ring = gl.allocate_shared_memory(tl.bfloat16, [STAGES, BLOCK_N, BLOCK_K], gl.NVMMASharedLayout.get_default_for([BLOCK_N, BLOCK_K], tl.bfloat16))
     full = barriers(STAGES, 2)
     empty = barriers(STAGES, 1)
-    turn = barriers(GROUPS, 1)
+    turn = barriers(CONSUMERS, 1)
     gl.warp_specialize(
         [
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
@@ -381,8 +381,8 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.const
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 5
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 1000, 3072, 768
@@ -399,9 +399,9 @@ def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.const
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), (BLOCK_M if FIRST else BLOCK_N) * BLOCK_K * 2)
             if FIRST:
-                for slab in gl.static_range(BLOCK_M // 64):
-                    row = top + 64 * slab
-                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + slab))
+                for m64 in gl.static_range(BLOCK_M // 64):
+                    row = top + 64 * m64
+                    tma.async_load(blocks, [row, k0], full.index(stage), ring.index(stage * (BLOCK_M // 64) + m64))
             else:
                 tma.async_load(blocks, [left, k0], full.index(stage), ring.index(stage))
             phase ^= (stage == STAGES - 1).to(gl.int32)
@@ -414,23 +414,23 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
     PIECE_N: tl.constexpr = 64
-    GROUPS: tl.constexpr = 2
-    SLABS: tl.constexpr = 2
+    CONSUMERS: tl.constexpr = 2
+    M64_TILES: tl.constexpr = 2
     STAGES: tl.constexpr = 5
     INDEX: tl.constexpr = tl.int32
     BATCHES, M, N, K = 1, 1000, 3072, 768
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
     out0 = tma.make_tensor_descriptor(out_ptr0, [1000, 3072], [3072, 1], [64, PIECE_N], gl.NVMMASharedLayout.get_default_for([64, PIECE_N], tl.bfloat16))
-    staging = gl.allocate_shared_memory(tl.bfloat16, [2 * SLABS, 64, PIECE_N], gl.NVMMASharedLayout.get_default_for([64, PIECE_N], tl.bfloat16))
+    staging = gl.allocate_shared_memory(tl.bfloat16, [2 * M64_TILES, 64, PIECE_N], gl.NVMMASharedLayout.get_default_for([64, PIECE_N], tl.bfloat16))
     OUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     steps = (K + BLOCK_K - 1) // BLOCK_K
     # The consumers take the tiles in turn, so that one's epilogue runs under another's MMAs.
-    FIRST_SLAB: gl.constexpr = 0
+    FIRST_M64: gl.constexpr = 0
     position = ME * steps
     turn_phase = 1 if ME == 0 else 0
-    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), GROUPS * gl.num_programs(0)):
+    for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), CONSUMERS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
-        top += 64 * FIRST_SLAB
+        top += 64 * FIRST_M64
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
         down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
@@ -444,22 +444,22 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
 
         stage = position % STAGES
         phase = position // STAGES & 1
-        position = (position + GROUPS * steps) % (2 * STAGES)
+        position = (position + CONSUMERS * steps) % (2 * STAGES)
         mbarrier.wait(turn.index(ME), turn_phase)
         turn_phase ^= 1
         for step in range(steps):
             mbarrier.wait(full.index(stage), phase)
             b = b_ring.index(stage).permute((1, 0))
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 0)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 0)
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
-            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_SLAB + 1)
+            a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 1)
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
             # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
-            acc0, acc1 = hopper.warpgroup_mma_wait(SLABS, (issued0, issued1,))
+            acc0, acc1 = hopper.warpgroup_mma_wait(M64_TILES, (issued0, issued1,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-        mbarrier.arrive(turn.index((ME + 1) % GROUPS))
+        mbarrier.arrive(turn.index((ME + 1) % CONSUMERS))
         acc0, acc1 = hopper.warpgroup_mma_wait(0, (acc0, acc1,))
         mbarrier.arrive(empty.index(before(stage, STAGES)))
 
@@ -474,7 +474,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
         gl.barrier()
         rows = (top + gl.arange(0, 64, gl.SliceLayout(1, OUT))[:, None]).to(INDEX)
         cols = (left + gl.arange(0, 64, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
-        for piece in range(2 * SLABS):
+        for piece in range(2 * M64_TILES):
             row = top + 64 * (piece // 2)
             edge = left + PIECE_N * (piece % 2)
             result = staging.index(piece).load(OUT)
@@ -502,7 +502,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
 
 def test_streaming():
     assert_expected_inline(
-        kernel("streaming 16x32x256$", m=5),
+        kernel("skinny 16x32x256$", m=5),
         """\
 def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     BLOCK_M: tl.constexpr = 16

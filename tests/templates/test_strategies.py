@@ -115,7 +115,7 @@ def test_a_result_split_by_columns(strategy, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["128x128x64 3 looped", "192x128x64 2 unrolled", "128x256x64 2 together"])
+@pytest.mark.parametrize("form", ["128x128x64 3 looped", "192x128x64 2 unrolled", "128x256x64 2 cooperative"])
 def test_several_outputs_leave_by_tma_through_one_block(form):
     def fn(x, w):
         product = x @ w

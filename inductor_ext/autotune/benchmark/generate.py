@@ -1,4 +1,4 @@
-"""Generates a site's kernels ahead of the graph, so that they can be run on their own."""
+"""Generates a fusion group's kernels ahead of the graph, so that they can be run on their own."""
 
 import contextlib
 import functools
@@ -20,31 +20,31 @@ from torch.utils._pytree import tree_map_only
 
 from inductor_ext import _failure, _patches, _target
 from inductor_ext._sizes import hint, plain
-from inductor_ext.fusion.group import Site
+from inductor_ext.fusion.group import FusionGroup
 from inductor_ext.problem.tensor import real_name
 
 from ..choices import Choice
 from . import precompile
 from .inputs import Block, View
-from .request import Contender, Kernel, LibraryCall
+from .request import BenchmarkRequest, Kernel, LibraryCall
 
 _UNTUNED = {"triton.autotune_pointwise": False}
 
 
-class Rivals:
-    """The contenders for one site. Each is generated once, whatever sizes it is run at."""
+class RequestCache:
+    """The contenders for one fusion group. Each is generated once, whatever sizes it is run at."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self._ours: dict[str, Contender] = {}
+    def __init__(self, group: FusionGroup) -> None:
+        self.group = group
+        self._ours: dict[str, BenchmarkRequest] = {}
         self.refusals: dict[str, str] = {}
         """Of the choices that could not be generated."""
 
     @functools.cached_property
-    def stock(self) -> Contender:
-        return stock(self.site)
+    def stock(self) -> BenchmarkRequest:
+        return stock(self.group)
 
-    def of(self, choice: Choice) -> Contender:
+    def of(self, choice: Choice) -> BenchmarkRequest:
         if choice.name not in self._ours:
             self._ours[choice.name] = ours(choice)
         return self._ours[choice.name]
@@ -54,37 +54,41 @@ class Rivals:
             try:
                 self.of(choice)
             except Exception as error:
-                self.refusals[choice.name] = _failure.excuse(error, "generating it")
+                self.refusals[choice.name] = _failure.fallback_reason(error, "generating it")
         return choice.name not in self.refusals
 
 
-def ours(choice: Choice) -> Contender:
-    site = choice.site
-    with _Generator.session(site) as generator:
-        feeders = [generator.pointwise(site.feeder)] if site.feeder and not choice.with_prologue else []
-        return Contender.of(
-            choice.name, [*feeders, generator.template(choice.make_kernel_render, site.node, [])]
+def ours(choice: Choice) -> BenchmarkRequest:
+    group = choice.group
+    with _Generator.session(group) as generator:
+        producers = (
+            [generator.pointwise(group.producer)] if group.producer and not choice.with_prologue else []
+        )
+        return BenchmarkRequest.of(
+            choice.name, [*producers, generator.template(choice.make_kernel_render, group.node, [])]
         )
 
 
-def stock(site: Site) -> Contender:
-    if site.members:
-        return apart(site, site.stock_name, list(map(stock, site.members)))
-    own, *readers = site.kernels
-    with _Generator.session(site) as generator:
+def stock(group: FusionGroup) -> BenchmarkRequest:
+    if group.members:
+        return apart(group, group.stock_name, list(map(stock, group.members)))
+    own, *readers = group.kernels
+    with _Generator.session(group) as generator:
         kernels = list(map(generator.pointwise, readers))
-        if not site.node.is_template():
-            feeders = [generator.pointwise(site.feeder)] if site.feeder else []
-            return Contender.of(site.stock_name, [*feeders, library_call(site.buffer), *kernels])
-        first = generator.template(site.buffer.make_kernel_render, site.node, own.get_nodes()[1:])
-        return Contender.of(site.stock_name, [first, *kernels])
+        if not group.node.is_template():
+            producers = [generator.pointwise(group.producer)] if group.producer else []
+            return BenchmarkRequest.of(group.stock_name, [*producers, library_call(group.buffer), *kernels])
+        first = generator.template(group.buffer.make_kernel_render, group.node, own.get_nodes()[1:])
+        return BenchmarkRequest.of(group.stock_name, [first, *kernels])
 
 
-def apart(site: Site, name: str, members: Sequence[Contender]) -> Contender:
-    """A contender for each member of a merged site, with stock's kernels for the rest of it."""
-    with _Generator.session(site) as generator:
-        before, after = (list(map(generator.pointwise, kernels)) for kernels in (site.before, site.after))
-    return Contender.of(name, [*before, *(step for member in members for step in member.steps), *after])
+def apart(group: FusionGroup, name: str, members: Sequence[BenchmarkRequest]) -> BenchmarkRequest:
+    """A contender for each member of a merged fusion group, with stock's kernels for the rest of it."""
+    with _Generator.session(group) as generator:
+        before, after = (list(map(generator.pointwise, kernels)) for kernels in (group.before, group.after))
+    return BenchmarkRequest.of(
+        name, [*before, *(step for member in members for step in member.steps), *after]
+    )
 
 
 def view(node: ir.IRNode) -> View:
@@ -92,11 +96,13 @@ def view(node: ir.IRNode) -> View:
     return View(real_name(node.get_name()), tuple(layout.size), tuple(layout.stride), layout.offset)
 
 
-def blocks(site: Site, *contenders: Contender) -> dict[str, Block]:
-    names = sorted(set().union(*(contender.buffer_names for contender in contenders)))
+def blocks(group: FusionGroup, *requests: BenchmarkRequest) -> dict[str, Block]:
+    names = sorted(set().union(*(request.buffer_names for request in requests)))
     layouts = {name: V.graph.get_buffer(name).get_layout() for name in names}
     rising = (
-        {real_name(site.problem.offsets.buffer): site.problem.output.size[1]} if site.problem.offsets else {}
+        {real_name(group.problem.offsets.buffer): group.problem.output.size[1]}
+        if group.problem.offsets
+        else {}
     )
     return {
         name: Block(at.storage_size(), at.dtype, str(at.device), rising.get(name))
@@ -120,15 +126,15 @@ class _Generator(TritonScheduling):
 
     @classmethod
     @contextlib.contextmanager
-    def session(cls, site: Site) -> Iterator["_Generator"]:
-        scheduler = site.node.scheduler
+    def session(cls, group: FusionGroup) -> Iterator["_Generator"]:
+        scheduler = group.node.scheduler
         # As one branch of several, stock must leave its inputs alone, since their memory is planned for all.
-        reads = OrderedSet(dep.name for kernel in site.kernels for dep in kernel.read_writes.reads)
-        inputs = reads - OrderedSet(name for kernel in site.kernels for name in kernel.get_buffer_names())
-        spared = V.graph.never_reuse_buffers | (inputs if site.may_branch else OrderedSet())
+        reads = OrderedSet(dep.name for kernel in group.kernels for dep in kernel.read_writes.reads)
+        inputs = reads - OrderedSet(name for kernel in group.kernels for name in kernel.get_buffer_names())
+        spared = V.graph.never_reuse_buffers | (inputs if group.may_branch else OrderedSet())
         with (
             _patches.NEVER_REUSED.during(spared, V.graph),
-            _patches.CURRENT_DEVICE.during(site.node.get_device(), V.graph),
+            _patches.CURRENT_DEVICE.during(group.node.get_device(), V.graph),
             _patches.COMPUTE_SIZE.during(lambda size: None, V.graph.wrapper_code),
             _patches.REMOVED_OPS.during(OrderedSet(), scheduler),
             _patches.KERNEL_COUNT.during(0),
@@ -170,6 +176,6 @@ def _describe(source: str, schedule: Any, kernel: Any, extents: Iterable[Any]) -
         workspaces=tuple(Block(w.count, w.dtype, str(w.device)) for w in kernel.args.workspace_args),
         extents=tuple(map(plain, extents)),
         overwrites={real_name(b.other_names[-1]): real_name(b.other_names[0]) for b in shared},
-        overlaps=bool(kernel.triton_meta.get("launch_pdl")),
+        pdl=bool(kernel.triton_meta.get("launch_pdl")),
         origin=origin,
     )

@@ -80,13 +80,13 @@ class Buffers(dict[str, torch.Tensor]):
         return other
 
 
-def lifelike(depth: int) -> Fill:
-    """Normal values whose sums of `depth` products have a spread of 1. A GPU's clock depends on the data."""
-    return lambda memory, generator: memory.normal_(0, depth**-0.25, generator=generator)
+def random_normal(sum_length: int) -> Fill:
+    """Normal values whose sums of that many products have a spread of 1. The clock depends on the data."""
+    return lambda memory, generator: memory.normal_(0, sum_length**-0.25, generator=generator)
 
 
-def exactly_summable(depth: int) -> Fill:
-    """Quarters, few enough that sums of `depth` products are exact in bfloat16, in any order."""
-    share = min(0.6, 20 / math.sqrt(depth))
+def exact_inputs(sum_length: int) -> Fill:
+    """Quarters, few enough that sums of `sum_length` products are exact in bfloat16, in any order."""
+    share = min(0.6, 20 / math.sqrt(sum_length))
     reach = 0.5 / (1 - share)
     return lambda memory, generator: memory.uniform_(-reach, reach, generator=generator).round_().mul_(0.25)

@@ -1,4 +1,4 @@
-"""Stock's kernels for a site, with each product computed in float64 and rounded once."""
+"""Stock's kernels for a fusion group, with each product computed in float64 and rounded once."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._inductor.select_algorithm import extern_kernels
 
 from .inputs import Buffers
-from .request import Contender, LibraryCall
+from .request import BenchmarkRequest, LibraryCall
 from .timer import Launch
 
 
@@ -42,6 +42,6 @@ class _InFloat64(LibraryCall):
         )
 
 
-def of(stock: Contender) -> Contender:
+def of(stock: BenchmarkRequest) -> BenchmarkRequest:
     steps = (_InFloat64(**vars(step)) if isinstance(step, LibraryCall) else step for step in stock.steps)
     return dataclasses.replace(stock, steps=tuple(steps))

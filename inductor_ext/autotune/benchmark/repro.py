@@ -26,7 +26,7 @@ import torch
 
 from inductor_ext.autotune.benchmark.inputs import Block, View
 from inductor_ext.autotune.benchmark.precompile import Built
-from inductor_ext.autotune.benchmark.request import Contender, Kernel, LibraryCall
+from inductor_ext.autotune.benchmark.request import BenchmarkRequest, Kernel, LibraryCall
 from inductor_ext.autotune.benchmark.verify import Check
 
 {sources}

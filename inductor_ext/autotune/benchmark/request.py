@@ -1,4 +1,4 @@
-"""One way to compute a site, as plain data that can be run without the graph."""
+"""One way to compute a fusion group, as plain data that can be run without the graph."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ class Kernel:
     """The last arguments: a template's grid, or the sizes of a pointwise kernel's loops."""
     overwrites: Mapping[str, str]
     """Each tensor that lies in another's memory, with that other."""
-    overlaps: bool = False
+    pdl: bool = False
     """Whether it is launched before the kernel ahead of it has ended."""
     origin: Any = dataclasses.field(default=None, repr=False, compare=False)
     """What Inductor's `define_kernel` takes to put it into the graph's code."""
@@ -66,12 +66,12 @@ class LibraryCall:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contender:
+class BenchmarkRequest:
     name: str
     steps: tuple[Kernel | LibraryCall, ...]
 
     @staticmethod
-    def of(name: str, steps: Iterable[Kernel | LibraryCall]) -> "Contender":
+    def of(name: str, steps: Iterable[Kernel | LibraryCall]) -> "BenchmarkRequest":
         """Where a step works in place, the later ones are told where its result is."""
         homes: dict[str, str] = {}
         moved: list[Kernel | LibraryCall] = []
@@ -84,7 +84,7 @@ class Contender:
             else:
                 views = (dataclasses.replace(v, buffer=homes.get(v.buffer, v.buffer)) for v in step.operands)
                 moved.append(dataclasses.replace(step, operands=tuple(views)))
-        return Contender(name, tuple(moved))
+        return BenchmarkRequest(name, tuple(moved))
 
     @property
     def kernels(self) -> list[Kernel]:

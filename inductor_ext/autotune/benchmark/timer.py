@@ -39,17 +39,19 @@ class Timing:
         return Timing(*(max(whole - part, whole / 4) for whole, part in pairs))
 
 
-def measure(rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int) -> dict[str, Timing]:
+def measure(
+    candidates: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int
+) -> dict[str, Timing]:
     """Each rival comes as one launch per copy of the weights. `evict` empties L2; None if size alone does."""
-    first = {name: _first_look(launches[0]) for name, launches in rivals.items()}
+    first = {name: _first_look(launches[0]) for name, launches in candidates.items()}
     count = max(1, min(MOST_LAUNCHES, round(_TURN / min(gpu for gpu, _ in first.values()))))
-    turns = [(name, cold) for name in rivals for cold in ([False, True] if evict else [False])]
+    turns = [(name, cold) for name in candidates for cold in ([False, True] if evict else [False])]
     events: dict[tuple[str, bool], list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {t: [] for t in turns}
     host = {name: seconds for name, (_, seconds) in first.items()}
     order = random.Random(0)
     for _ in range(rounds):
         for name, cold in order.sample(turns, len(turns)):
-            warm_up, *timed = rivals[name][: count + 1] if cold else [rivals[name][0]] * (count + 1)
+            warm_up, *timed = candidates[name][: count + 1] if cold else [candidates[name][0]] * (count + 1)
             gpu, lag = first[name]
             if cold and evict:
                 evict()
@@ -64,12 +66,12 @@ def measure(rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds
     per_launch = 1000 / count
     return {
         name: Timing(median[name, False] * per_launch, median[name, bool(evict)] * per_launch, host[name])
-        for name in rivals
+        for name in candidates
     }
 
 
 def measure_apart(
-    rivals: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int
+    candidates: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int
 ) -> dict[str, Timing]:
     """With an empty kernel after each launch. A kernel that overlapped with itself would look too good."""
     spacer = functools.partial(torch.cuda._sleep, 0)
@@ -77,7 +79,7 @@ def measure_apart(
     def spaced(launch: Launch) -> Launch:
         return lambda: (launch(), spacer())
 
-    turns = {name: list(map(spaced, launches)) for name, launches in rivals.items()}
+    turns = {name: list(map(spaced, launches)) for name, launches in candidates.items()}
     timings = measure(turns | {"": [spacer] * (MOST_LAUNCHES + 1)}, evict, rounds)
     empty = timings.pop("")
     return {name: timing.less(empty) for name, timing in timings.items()}

@@ -14,14 +14,14 @@ import torch
 from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
-from inductor_ext.fusion.group import Site
+from inductor_ext.fusion.group import FusionGroup
 from inductor_ext.problem.matrix import COLS
 from inductor_ext.problem.partial_sums import SLOT, ColumnSum
 from inductor_ext.problem.tensor import real_name
 
 from . import generate, reference
-from .inputs import Block, Buffers, View, exactly_summable, lifelike
-from .request import Contender
+from .inputs import Block, Buffers, View, exact_inputs, random_normal
+from .request import BenchmarkRequest
 
 _CHUNK = 1 << 25  # elements compared at once, which bounds the memory for it
 _TINY = 1e-4
@@ -32,10 +32,10 @@ _TF32_NOISE = 2**-10
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    ours: Contender
-    stock: Contender
+    ours: BenchmarkRequest
+    stock: BenchmarkRequest
     blocks: Mapping[str, Block]
-    depth: int
+    sum_length: int
     dtype: torch.dtype
     """Of the product."""
     positive: tuple[str, ...]
@@ -47,34 +47,34 @@ class Check:
     """The mean relative difference from stock that needs no explanation."""
 
     @staticmethod
-    def of(site: Site, ours: Contender, stock: Contender) -> "Check":
-        stored = (V.graph.get_buffer(real_name(store.buffer)) for store in site.epilogue.stores)
-        batches, rows, cols = site.problem.output.size
-        sums = [(column_sum, cols) for column_sum in site.epilogue.sums]
-        sums += [(site.problem.operand_sum, batches * rows)] if site.problem.operand_sum else []
+    def of(group: FusionGroup, ours: BenchmarkRequest, stock: BenchmarkRequest) -> "Check":
+        stored = (V.graph.get_buffer(real_name(store.buffer)) for store in group.epilogue.stores)
+        batches, rows, cols = group.problem.output.size
+        sums = [(column_sum, cols) for column_sum in group.epilogue.sums]
+        sums += [(group.problem.operand_sum, batches * rows)] if group.problem.operand_sum else []
         return Check(
             ours,
             stock,
-            generate.blocks(site, ours, stock),
-            hint(site.problem.depth),
-            site.problem.output.dtype,
-            positive=tuple(sorted(site.positive)),
-            written=tuple(name for kernel in site.kernels for name in kernel.get_buffer_names()),
+            generate.blocks(group, ours, stock),
+            hint(group.problem.sum_length),
+            group.problem.output.dtype,
+            positive=tuple(sorted(group.positive)),
+            written=tuple(name for kernel in group.kernels for name in kernel.get_buffer_names()),
             results=tuple(map(generate.view, stored)),
             sums=tuple(_slots(*column_sum) for column_sum in sums),
-            noise=_noise(site),
+            noise=_noise(group),
         )
 
     def passes(self, built: Mapping[str, Any]) -> bool:
         return self._agrees_on_exact_sums(built) and self._is_accurate(built)
 
     def gives_the_same_bits(self, built: Mapping[str, Any]) -> bool:
-        stock, ours = (self._on_ordinary_inputs(contender, built) for contender in (self.stock, self.ours))
+        stock, ours = (self._on_ordinary_inputs(request, built) for request in (self.stock, self.ours))
         return not any(map(_distance, ours, stock))
 
     def _is_accurate(self, built: Mapping[str, Any]) -> bool:
         """Its error may be twice stock's, and a little more. Only a doubtful case needs the reference."""
-        stock, ours = (self._on_ordinary_inputs(contender, built) for contender in (self.stock, self.ours))
+        stock, ours = (self._on_ordinary_inputs(request, built) for request in (self.stock, self.ours))
         # An element or two may fall on the other side of a jump, such as hardshrink's.
         allowed = [self.noise + 2 / result.numel() for result in stock]
         if not self.stock.library_calls or all(map(operator.le, map(_distance, ours, stock), allowed)):
@@ -85,19 +85,19 @@ class Check:
             for mine, theirs, true, slack in zip(ours, stock, exact, allowed, strict=True)
         )
 
-    def _on_ordinary_inputs(self, contender: Contender, built: Mapping[str, Any]) -> list[torch.Tensor]:
+    def _on_ordinary_inputs(self, request: BenchmarkRequest, built: Mapping[str, Any]) -> list[torch.Tensor]:
         """A sample of each result."""
-        buffers = Buffers(self.blocks, lifelike(self.depth), self.positive, self.written)
-        launch = contender.bind(built, buffers)
+        buffers = Buffers(self.blocks, random_normal(self.sum_length), self.positive, self.written)
+        launch = request.bind(built, buffers)
         # A kernel that overlaps counts on another between it and the making of its weights.
         torch.zeros(1, device=next(iter(self.blocks.values())).device)
         launch()
-        homes = (dataclasses.replace(view, buffer=contender.home(view.buffer)) for view in self.results)
+        homes = (dataclasses.replace(view, buffer=request.home(view.buffer)) for view in self.results)
         return [_sample(buffers.view(home)) for home in homes]
 
     def _agrees_on_exact_sums(self, built: Mapping[str, Any]) -> bool:
         """The tolerance has only the roundings after the sums to allow for."""
-        fill = exactly_summable(self.depth)
+        fill = exact_inputs(self.sum_length)
         got, wanted = (Buffers(self.blocks, fill, self.positive, self.written) for _ in range(2))
         ours, stock = self.ours.bind(built, got), self.stock.bind(built, wanted)
         stock()
@@ -112,12 +112,12 @@ class Check:
         )
 
 
-def _noise(site: Site) -> float:
-    dtype = site.problem.output.dtype
+def _noise(group: FusionGroup) -> float:
+    dtype = group.problem.output.dtype
     rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0
-    # Between the ops of a merged site, stock stores, and so rounds, values that our kernel keeps in float32.
-    between = 2 * rounding if site.members else rounding / 16
-    return max(between, _TF32_NOISE if site.problem.tf32 else _FLOAT32_NOISE)
+    # Between merged ops, stock stores, and so rounds, values that our kernel keeps in float32.
+    between = 2 * rounding if group.members else rounding / 16
+    return max(between, _TF32_NOISE if group.problem.tf32 else _FLOAT32_NOISE)
 
 
 def _sample(result: torch.Tensor) -> torch.Tensor:

@@ -31,21 +31,21 @@ def note(buffers: Iterable[str]) -> None:
         _overlapping[V.graph] = set(buffers)
 
 
-def chained(source: str) -> str:
+def with_pdl(source: str) -> str:
     """The source of the kernel that is being generated, with what its place in a chain asks of it."""
     scheduler, names = V.graph.scheduler, _overlapping.get(V.graph)
     if not names or (node := scheduler.current_node) not in scheduler.nodes or node.is_template():
         return source
 
-    def overlaps(kernel: BaseSchedulerNode) -> bool:
+    def pdl(kernel: BaseSchedulerNode) -> bool:
         return not names.isdisjoint(kernel.get_buffer_names())
 
     position = scheduler.nodes.index(node)
     products = (it for it in reversed(scheduler.nodes[:position]) if it.is_template() or it.is_extern())
-    if (last := next(products, None)) and overlaps(last) and _can_start_early(source):
+    if (last := next(products, None)) and pdl(last) and _can_start_early(source):
         source, found = _SIGNATURE.subn(rf"\g<0>{_ADMIT}{_WAIT}", source)
         return source.replace("'launch_pdl': False", "'launch_pdl': True") if found else source
-    if any(map(overlaps, scheduler.nodes[position + 1 : position + 2])):
+    if any(map(pdl, scheduler.nodes[position + 1 : position + 2])):
         return _SIGNATURE.sub(rf"\g<0>{_ADMIT}", source)
     return source
 

@@ -1,6 +1,6 @@
 """Patterns that merge a fusion group with others, or with more of Inductor's kernels."""
 
-from ..merge import Rewrite
+from ..merge import FusionPattern
 from . import (
     back_to_back,
     bias_grad,
@@ -14,7 +14,7 @@ from . import (
 )
 
 #: Each works on what those before it have left.
-PATTERNS: tuple[Rewrite, ...] = (
+PATTERNS: tuple[FusionPattern, ...] = (
     dequant,
     split_heads,
     rotary,

@@ -1,13 +1,13 @@
-"""What the rewrites of matmuls ask about a site."""
+"""What the rewrites of matmuls ask about a fusion group."""
 
 from inductor_ext.templates.matmul import Problem
 
-from ..group import Site
+from ..group import FusionGroup
 
 
-def single(site: Site) -> Problem | None:
+def single(group: FusionGroup) -> Problem | None:
     """Its problem, if that is one matmul with one set of weights."""
-    problem = site.problem
+    problem = group.problem
     if type(problem) is Problem and len(problem.all_weights) == 1 and not problem.offsets:
         return problem
     return None
@@ -17,6 +17,6 @@ def alike(left: Problem, right: Problem) -> bool:
     """Whether they have the same first operand, and one kernel's code can read the rest of both."""
 
     def form(p: Problem) -> tuple[object, ...]:
-        return p.a, p.b.dtype, p.b.stride, p.output.dtype, p.tf32, p.fast_sums
+        return p.a, p.b.dtype, p.b.stride, p.output.dtype, p.tf32, p.fast_accum
 
     return form(left) == form(right)

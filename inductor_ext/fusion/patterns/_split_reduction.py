@@ -8,7 +8,7 @@ from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch.utils._sympy.functions import FloorDiv
 
-from inductor_ext.problem.indexing import Part, counted_by, require_safe
+from inductor_ext.problem.indexing import EpilogueRegion, counted_by, require_safe
 from inductor_ext.problem.loop_body import Trace
 from inductor_ext.problem.matrix import COLS, ROWS, Matrix
 from inductor_ext.problem.partial_sums import SLOT, ColumnSum
@@ -39,7 +39,7 @@ def _users(node: BaseSchedulerNode) -> list[BaseSchedulerNode]:
     return [user.node for output in node.get_outputs() for user in output.users]
 
 
-def placements(nodes: Sequence[SchedulerNode], output: Matrix) -> Iterator[Part]:
+def placements(nodes: Sequence[SchedulerNode], output: Matrix) -> Iterator[EpilogueRegion]:
     """Stock's loops may count through the columns or through the slots first."""
     reductions, (_, rows, cols) = [node for node in nodes if node.is_reduction()], output.size
     kept, run = map(sympy.prod, reductions[0].get_ranges())
@@ -50,12 +50,12 @@ def placements(nodes: Sequence[SchedulerNode], output: Matrix) -> Iterator[Part]
         by_row = counted_by(nodes, [(ROWS - run * slot, run), *[(COLS, cols), (slot, slots)][::order]])
         by_slot = counted_by(reductions, [(sympy.S.Zero, run), *[(COLS, cols), (SLOT, slots)][::order]])
         require_safe(by_row)
-        stores, groups = Trace.of(by_slot).stores, dict[frozenset[BaseSchedulerNode], list[str]]()
+        stores, by_readers = Trace.of(by_slot).stores, dict[frozenset[BaseSchedulerNode], list[str]]()
         # The three parts of a variance have the same readers.
         for node in sorted(reductions, key=lambda node: getattr(node.node.data, "output_index", 0)):
-            groups.setdefault(frozenset(_users(node)), []).append(node.node.get_name())
+            by_readers.setdefault(frozenset(_users(node)), []).append(node.node.get_name())
         sums = [
             ColumnSum(tuple(names), tuple(map(stores.__getitem__, names)), int(slots))
-            for names in groups.values()
+            for names in by_readers.values()
         ]
-        yield Part(by_row, 0, output.size, sums=tuple(sums))
+        yield EpilogueRegion(by_row, 0, output.size, sums=tuple(sums))

@@ -6,21 +6,21 @@ after:   one kernel, in which `h` never reaches memory
 
 from collections.abc import Sequence
 
-from inductor_ext.problem.indexing import Part
+from inductor_ext.problem.indexing import EpilogueRegion
 from inductor_ext.problem.prologue import Prologue
-from inductor_ext.templates.matmul import Problem, chain
+from inductor_ext.templates.matmul import Problem, back_to_back
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _matmul
 
-NAME = "hidden layer"
+NAME = "back_to_back"
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    last = _matmul.single(site)
-    if not last or not last.n.is_number or last.n > chain.WIDEST or site.epilogue.reach:
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    last = _matmul.single(group)
+    if not last or not last.n.is_number or last.n > back_to_back.WIDEST or group.epilogue.reach:
         return None
     source = next(
         (other for other in earlier if last.a.buffer in [s.buffer for s in other.epilogue.stores]), None
@@ -28,16 +28,21 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
     if not source or not (first := _matmul.single(source)):
         return None
     middle = source.epilogue
-    private = last.a.buffer in schedule.unneeded([*source.kernels, *site.kernels])
+    private = last.a.buffer in schedule.unneeded([*source.kernels, *group.kernels])
     alone = [store.as_matrix() for store in middle.stores] == [last.a]
     if not (_can_lead(first, last) and private and alone and middle.elementwise):
         return None
-    between = Prologue(last.a, Part(tuple(middle.steps), 0, last.a.size), source=first.output)
-    return Merger([source, site], chain.Chain.of(first, between, last), site.epilogue.parts, [chain])
+    between = Prologue(last.a, EpilogueRegion(tuple(middle.nodes), 0, last.a.size), source=first.output)
+    return Proposal(
+        [source, group],
+        back_to_back.BackToBack.of(first, between, last),
+        group.epilogue.regions,
+        [back_to_back],
+    )
 
 
 def _can_lead(first: Problem, last: Problem) -> bool:
-    narrow = first.k.is_number and first.k <= chain.WIDEST and first.n.is_number and first.n > first.k
+    narrow = first.k.is_number and first.k <= back_to_back.WIDEST and first.n.is_number and first.n > first.k
     unscaled = first.alpha == first.beta == 1 and not first.scales
     bias_is_a_row = not (first.bias and any(first.bias.stride[:2]))
     dtypes = {matrix.dtype for p in (first, last) for matrix in (p.a, p.b, p.output)}

@@ -12,22 +12,27 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from inductor_ext.problem.indexing import Part
+from inductor_ext.problem.indexing import EpilogueRegion
 from inductor_ext.problem.loop_body import Trace
 from inductor_ext.problem.matrix import Matrix, simplify
-from inductor_ext.templates.matmul.product import Product
+from inductor_ext.templates.matmul.gemm import GemmProblem
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _split_reduction
 
-NAME = "bias gradient"
+NAME = "bias_grad"
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    problem = site.problem
-    if not isinstance(problem, Product) or site.members or site.dynamic or not (grad := problem.summable):
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    problem = group.problem
+    if (
+        not isinstance(problem, GemmProblem)
+        or group.members
+        or group.dynamic
+        or not (grad := problem.summable)
+    ):
         return None
     for reader in schedule.free_readers_of_operand(grad.buffer):
         node, *others = reader.get_nodes()
@@ -35,10 +40,12 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
             _split_reduction.starts_one(node, grad) and all(map(_only_sums, node.node.origins))
         ):
             continue
-        for part in _split_reduction.placements([node], grad):
-            if _reads_in_step(part, grad):
-                summing = dataclasses.replace(problem, operand_sum=part.sums[0])
-                return Merger([site], summing, site.epilogue.parts, site.entry.strategies, after=[reader])
+        for region in _split_reduction.placements([node], grad):
+            if _reads_in_step(region, grad):
+                summing = dataclasses.replace(problem, operand_sum=region.sums[0])
+                return Proposal(
+                    [group], summing, group.epilogue.regions, group.pending_op.strategies, after=[reader]
+                )
     return None
 
 
@@ -48,8 +55,8 @@ def _only_sums(origin: Node) -> bool:
     return origin.target is torch.ops.aten.sum.dim_IntList or getattr(origin.target, "is_view", False)
 
 
-def _reads_in_step(part: Part, grad: Matrix) -> bool:
-    loads = Trace.of(part.steps).loads
+def _reads_in_step(region: EpilogueRegion, grad: Matrix) -> bool:
+    loads = Trace.of(region.nodes).loads
     return (
         len(loads) == 1 and (simplify(loads[0][1], grad.size) - simplify(grad.index, grad.size)).expand() == 0
     )

@@ -11,47 +11,55 @@ from collections.abc import Sequence
 
 from torch._inductor.scheduler import BaseSchedulerNode
 
-from inductor_ext._failure import Refusal
-from inductor_ext.problem.indexing import Part
+from inductor_ext._failure import Unsupported
+from inductor_ext.problem.indexing import EpilogueRegion
 
-from ..group import Site
-from ..merge import Merger, require_in_step
+from ..group import FusionGroup
+from ..merge import Proposal, require_in_step
 from ..schedule import Schedule
 from . import _split_reduction
 
-NAME = "column sums"
+NAME = "column_reduction"
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    output = site.problem.output
-    if site.members or site.feeder or site.dynamic or output.size[0] != 1 or not site.epilogue.elementwise:
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    output = group.problem.output
+    if (
+        group.members
+        or group.producer
+        or group.dynamic
+        or output.size[0] != 1
+        or not group.epilogue.elementwise
+    ):
         return None
-    readers = {reader for store in site.epilogue.stores for reader in schedule.free_readers(store.buffer)}
-    parts, taken, refusal = [*site.epilogue.parts], list[BaseSchedulerNode](), None
+    readers = {reader for store in group.epilogue.stores for reader in schedule.free_readers(store.buffer)}
+    regions, taken, refusal = [*group.epilogue.regions], list[BaseSchedulerNode](), None
     for reader in sorted(readers, key=schedule.position.__getitem__):
         reductions = [node for node in reader.get_nodes() if node.is_reduction()]
         if reductions and all(_split_reduction.starts_one(node, output) for node in reductions):
             try:
-                parts.append(_part(site, reader, parts, [*site.kernels, *taken, reader], schedule))
+                regions.append(_region(group, reader, regions, [*group.kernels, *taken, reader], schedule))
                 taken.append(reader)
-            except Refusal as error:
+            except Unsupported as error:
                 refusal = error
     if refusal and not taken:
         raise refusal
-    return Merger([site], site.problem, parts, site.entry.strategies, after=taken) if taken else None
+    return (
+        Proposal([group], group.problem, regions, group.pending_op.strategies, after=taken) if taken else None
+    )
 
 
-def _part(
-    site: Site,
+def _region(
+    group: FusionGroup,
     reader: BaseSchedulerNode,
-    parts: Sequence[Part],
+    regions: Sequence[EpilogueRegion],
     kernels: Sequence[BaseSchedulerNode],
     schedule: Schedule,
-) -> Part:
+) -> EpilogueRegion:
     if not schedule.can_be_one(kernels):
-        raise Refusal("it also needs something that is computed from the result")
-    for part in _split_reduction.placements(reader.get_nodes(), site.problem.output):
-        with contextlib.suppress(Refusal):
-            require_in_step(site.problem, [*parts, part], kernels)
-            return part
-    raise Refusal("it does not sum the columns of the result")
+        raise Unsupported("it also needs something that is computed from the result")
+    for region in _split_reduction.placements(reader.get_nodes(), group.problem.output):
+        with contextlib.suppress(Unsupported):
+            require_in_step(group.problem, [*regions, region], kernels)
+            return region
+    raise Unsupported("it does not sum the columns of the result")

@@ -14,28 +14,32 @@ from inductor_ext.problem.indexing import place
 from inductor_ext.problem.loop_body import Trace
 from inductor_ext.templates import matmul
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _matmul
 
-NAME = "narrow weights"
+NAME = "dequant"
 
 _MOST_ROWS = 512  # with more, converting once is cheaper than converting for each row of tiles
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    problem = _matmul.single(site)
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    problem = _matmul.single(group)
     if not problem or problem.dtype.itemsize != 2 or problem.hints[1] > _MOST_ROWS:
         return None
-    feeder = schedule.private_feeder(problem.b.buffer, site.node)
-    if not feeder or len(feeder.get_nodes()) > 1 or "to_dtype" not in feeder.get_nodes()[0]._body.op_counts:
+    producer = schedule.private_producer(problem.b.buffer, group.node)
+    if (
+        not producer
+        or len(producer.get_nodes()) > 1
+        or "to_dtype" not in producer.get_nodes()[0]._body.op_counts
+    ):
         return None
-    part = place(feeder.get_nodes(), problem.b)
-    if part.size != problem.b.size or Trace.of(part.steps).ops != ["load", "to_dtype", "store"]:
+    region = place(producer.get_nodes(), problem.b)
+    if region.size != problem.b.size or Trace.of(region.nodes).ops != ["load", "to_dtype", "store"]:
         return None
-    narrow = Epilogue.of(problem.b, [part], unneeded=[]).loads[0].as_matrix()
+    narrow = Epilogue.of(problem.b, [region], unneeded=[]).loads[0].as_matrix()
     if not narrow or narrow.dtype not in (torch.int8, torch.uint8):
         return None
     narrowed = dataclasses.replace(problem, b=narrow)
-    return Merger([site], narrowed, site.epilogue.parts, matmul.WIDENED, before=[feeder])
+    return Proposal([group], narrowed, group.epilogue.regions, matmul.WIDENED, before=[producer])

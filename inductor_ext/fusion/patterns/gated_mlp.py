@@ -10,26 +10,26 @@ from collections.abc import Sequence
 import sympy
 from torch._inductor.scheduler import BaseSchedulerNode
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.indexing import Source, place_by_one_read, visits
 from inductor_ext.problem.loop_body import Trace
 from inductor_ext.problem.matrix import simplify
 from inductor_ext.templates import matmul
 from inductor_ext.templates.matmul import Problem
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _matmul
 
-NAME = "gate"
+NAME = "gated_mlp"
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    problem = _matmul.single(site)
-    if not problem or site.epilogue.windows or site.epilogue.reduces:
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    problem = _matmul.single(group)
+    if not problem or group.epilogue.windows or group.epilogue.reduces:
         return None
-    read = {load.buffer for load in site.epilogue.tile_loads}
+    read = {load.buffer for load in group.epilogue.tile_loads}
     for other in earlier:
         if not read & {store.buffer for store in other.epilogue.stores}:
             continue
@@ -40,13 +40,15 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
             and first.size == problem.size
             and other.epilogue.elementwise
         ):
-            parts = [*other.epilogue.parts, *site.epilogue.parts]
-            return Merger([other, site], dataclasses.replace(problem, second=first), parts, matmul.WIDENED)
-    readers = [] if site.epilogue.parts else schedule.pointwise_readers(problem.output.buffer)
-    return next(filter(None, (_of_one_weight(site, problem, reader) for reader in readers)), None)
+            regions = [*other.epilogue.regions, *group.epilogue.regions]
+            return Proposal(
+                [other, group], dataclasses.replace(problem, second=first), regions, matmul.WIDENED
+            )
+    readers = [] if group.epilogue.regions else schedule.pointwise_readers(problem.output.buffer)
+    return next(filter(None, (_of_one_weight(group, problem, reader) for reader in readers)), None)
 
 
-def _of_one_weight(site: Site, problem: Problem, reader: BaseSchedulerNode) -> Merger | None:
+def _of_one_weight(group: FusionGroup, problem: Problem, reader: BaseSchedulerNode) -> Proposal | None:
     output = problem.output
     starts = {visit.origin - output.offset for visit in visits(reader.get_nodes(), output.buffer)}
     half = problem.n / 2
@@ -54,16 +56,18 @@ def _of_one_weight(site: Site, problem: Problem, reader: BaseSchedulerNode) -> M
         return None
     start = max(starts)
     first, second = (_columns(problem, at, half, step=1 if start == half else 2) for at in (0, start))
-    part = place_by_one_read(reader.get_nodes(), first.output)
+    region = place_by_one_read(reader.get_nodes(), first.output)
     sources = {}
-    for name, index in Trace.of(part.steps).loads:
+    for name, index in Trace.of(region.nodes).loads:
         if name == output.buffer:
-            distance = (simplify(index, part.size) - first.output.index).expand()
+            distance = (simplify(index, region.size) - first.output.index).expand()
             if distance not in starts:
-                raise Refusal("it reads the two halves in different orders")
+                raise Unsupported("it reads the two halves in different orders")
             sources[name, index] = Source(second=distance == start)
-    parts = [dataclasses.replace(part, sources=sources)]
-    return Merger([site], dataclasses.replace(first, second=second), parts, matmul.WIDENED, after=[reader])
+    regions = [dataclasses.replace(region, sources=sources)]
+    return Proposal(
+        [group], dataclasses.replace(first, second=second), regions, matmul.WIDENED, after=[reader]
+    )
 
 
 def _columns(problem: Problem, start: int, count: sympy.Expr, step: int) -> Problem:

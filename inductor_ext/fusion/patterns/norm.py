@@ -12,44 +12,44 @@ import torch
 from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.indexing import place
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.templates import matmul
 
-from ..group import Site
-from ..merge import Merger, require_in_step
+from ..group import FusionGroup
+from ..merge import Proposal, require_in_step
 from ..schedule import Schedule
 from . import _matmul
 
 NAME = "norm"
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    problem = _matmul.single(site)
-    if not problem or site.epilogue.windows:
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    problem = _matmul.single(group)
+    if not problem or group.epilogue.windows:
         return None
     readers: dict[BaseSchedulerNode, Matrix] = {}
-    for store in site.epilogue.stores:
+    for store in group.epilogue.stores:
         if matrix := store.as_matrix():
             readers = dict.fromkeys(schedule.free_readers(store.buffer), matrix) | readers
-    parts, taken = [*site.epilogue.parts], list[BaseSchedulerNode]()
+    regions, taken = [*group.epilogue.regions], list[BaseSchedulerNode]()
     # Stock may compute the statistics in one kernel and apply them in another.
     for reader in sorted(readers, key=schedule.position.__getitem__):
         if _sums(reader) or {*taken} & {*schedule.sources(reader)}:
             try:
-                part = place(reader.get_nodes(), readers[reader])
-                kernels = [*site.kernels, *taken, reader]
-                if part.size != problem.output.size or not schedule.can_be_one(kernels):
-                    raise Refusal("it needs more than the rows of the result")
-                require_in_step(problem, [*parts, part], kernels)
-            except Refusal:
+                region = place(reader.get_nodes(), readers[reader])
+                kernels = [*group.kernels, *taken, reader]
+                if region.size != problem.output.size or not schedule.can_be_one(kernels):
+                    raise Unsupported("it needs more than the rows of the result")
+                require_in_step(problem, [*regions, region], kernels)
+            except Unsupported:
                 if not taken:
                     raise
                 break
-            parts.append(part)
+            regions.append(region)
             taken.append(reader)
-    return Merger([site], problem, parts, matmul.WIDENED, after=taken) if taken else None
+    return Proposal([group], problem, regions, matmul.WIDENED, after=taken) if taken else None
 
 
 def _sums(kernel: BaseSchedulerNode) -> bool:

@@ -14,13 +14,13 @@ from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.ops_handler import DefaultHandler
 from torch._inductor.virtualized import V
 
-from inductor_ext._failure import Refusal
-from inductor_ext.problem.indexing import Part, Source, place_by_one_read, visits
+from inductor_ext._failure import Unsupported
+from inductor_ext.problem.indexing import EpilogueRegion, Source, place_by_one_read, visits
 from inductor_ext.problem.matrix import COLS, Matrix, simplify
 from inductor_ext.templates import matmul
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _matmul
 
@@ -31,30 +31,32 @@ _TESTS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq
 _TESTS |= {"logical_and": operator.and_, "bitwise_and": operator.and_}
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    problem = _matmul.single(site)
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    problem = _matmul.single(group)
     if not problem or not problem.n.is_number or problem.output.stride[2] != 1:
         return None
     for reader in schedule.pointwise_readers(problem.output.buffer):
         reads = list(visits(reader.get_nodes(), problem.output.buffer))
         # A gate also reads the result twice, but has half as many elements.
         if len(reads) > 1 and (sympy.prod(reads[0].sizes) - sympy.prod(problem.output.size)).expand() == 0:
-            part = _with_partners(place_by_one_read(reader.get_nodes(), problem.output), problem.output)
-            return Merger([site], problem, [*site.epilogue.parts, part], matmul.WIDENED, after=[reader])
+            region = _with_partners(place_by_one_read(reader.get_nodes(), problem.output), problem.output)
+            return Proposal(
+                [group], problem, [*group.epilogue.regions, region], matmul.WIDENED, after=[reader]
+            )
     return None
 
 
-def _with_partners(part: Part, output: Matrix) -> Part:
+def _with_partners(region: EpilogueRegion, output: Matrix) -> EpilogueRegion:
     with V.set_ops_handler(reads := _Distances(output)):
-        for step in part.steps:
-            step.run()
+        for placed in region.nodes:
+            placed.run()
     sources = {}
     for index, distances in reads.by_index.items():
         distance, *others = distances or {0}
         if others or distance & (distance - 1) or not 0 <= distance <= _FARTHEST:
-            raise Refusal("the columns that it reads together do not pair up within a tile")
+            raise Unsupported("the columns that it reads together do not pair up within a tile")
         sources[output.buffer, index] = Source(partner=distance)
-    return dataclasses.replace(part, sources=sources)
+    return dataclasses.replace(region, sources=sources)
 
 
 class _Distances(DefaultHandler):
@@ -85,7 +87,7 @@ class _Distances(DefaultHandler):
         if name == self._output.buffer:
             read = self.index_expr(index - self._output.index + COLS, None)
             if read is None:
-                raise Refusal("it reads the result in more than one row")
+                raise Unsupported("it reads the result in more than one row")
             taken = zip(self._columns, read, self._reading, strict=True)
             self.by_index.setdefault(index, set()).update(own ^ other for own, other, used in taken if used)
 

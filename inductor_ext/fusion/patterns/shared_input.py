@@ -11,21 +11,21 @@ from inductor_ext.problem.matrix import Joined
 from inductor_ext.templates import matmul
 from inductor_ext.templates.matmul import Problem
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _matmul
 
-NAME = "siblings"
+NAME = "shared_input"
 
 _MOST = 4
 _NEAR = 8  # kernels. To compute a result much earlier than stock does would hold its memory for longer.
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    if not (last := _joinable(site)):
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    if not (last := _joinable(group)):
         return None
-    members, problems = [site], [last]
+    members, problems = [group], [last]
     for other in earlier:
         far = schedule.position[members[0].kernels[0]] - schedule.position[other.kernels[0]] > _NEAR
         if far or len(members) == _MOST:
@@ -48,17 +48,17 @@ def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger |
         scales=tuple(map(Joined.side_by_side, zip(*(problem.scales for problem in problems), strict=True))),
         output=Joined.side_by_side([problem.output for problem in problems]),
     )
-    parts = [
-        dataclasses.replace(part, start=start + part.start)
+    regions = [
+        dataclasses.replace(region, start=start + region.start)
         for member, (start, _) in zip(members, joined.output.pieces, strict=True)
-        for part in member.epilogue.parts
+        for region in member.epilogue.regions
     ]
-    return Merger(members, joined, parts, matmul.WIDENED)
+    return Proposal(members, joined, regions, matmul.WIDENED)
 
 
-def _joinable(site: Site) -> Problem | None:
-    problem = _matmul.single(site)
-    if not problem or site.epilogue.reduces or any(part.masked for part in site.epilogue.parts):
+def _joinable(group: FusionGroup) -> Problem | None:
+    problem = _matmul.single(group)
+    if not problem or group.epilogue.reduces or any(region.masked for region in group.epilogue.regions):
         return None
     # The columns of all are counted through in 32 bits.
     static = problem.n.is_number and problem.b.stride[2].is_number

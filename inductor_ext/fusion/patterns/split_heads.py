@@ -7,28 +7,30 @@ after:   one kernel, in which a tile serves every part that it overlaps
 import contextlib
 from collections.abc import Sequence
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.indexing import place
 from inductor_ext.templates import matmul
 
-from ..group import Site
-from ..merge import Merger
+from ..group import FusionGroup
+from ..merge import Proposal
 from ..schedule import Schedule
 from . import _matmul
 
-NAME = "heads"
+NAME = "split_heads"
 
 _ALIGNMENT = 8  # columns, so that stores stay 16 bytes wide
 
 
-def propose(site: Site, earlier: Sequence[Site], schedule: Schedule) -> Merger | None:
-    if not (problem := _matmul.single(site)):
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    if not (problem := _matmul.single(group)):
         return None
-    parts = {}
+    regions = {}
     for reader in schedule.pointwise_readers(problem.output.buffer):
-        with contextlib.suppress(Refusal):  # the site has the reason on record
-            if (part := place(reader.get_nodes(), problem.output, _ALIGNMENT)).masked:
-                parts[reader] = part
-    if not parts:
+        with contextlib.suppress(Unsupported):  # the fusion group has the reason on record
+            if (region := place(reader.get_nodes(), problem.output, _ALIGNMENT)).masked:
+                regions[reader] = region
+    if not regions:
         return None
-    return Merger([site], problem, [*site.epilogue.parts, *parts.values()], matmul.WIDENED, after=[*parts])
+    return Proposal(
+        [group], problem, [*group.epilogue.regions, *regions.values()], matmul.WIDENED, after=[*regions]
+    )

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 
 from . import _graph
 from ._graph import example
@@ -23,10 +23,10 @@ _EXACT = frozenset(
 
 
 def value(node: Node, updates: Updates) -> torch.Tensor:
-    """On the CPU. Raises `Refusal` unless every call of the graph would compute just that."""
+    """On the CPU. Raises `Unsupported` unless every call of the graph would compute just that."""
     needed = _ancestry(node)
     if not all(map(updates.keeps_its_values, needed)):
-        raise Refusal("a part of it may be updated in place")
+        raise Unsupported("a part of it may be updated in place")
     readers = {source: user for user in needed for source in user.all_input_nodes}
     values: dict[Node, Any] = {}
     with unset_fake_temporarily(), _ExactlyOnTheCpu():
@@ -44,14 +44,14 @@ def _ancestry(node: Node) -> list[Node]:
     while pending:
         step = pending.pop()
         if step.op not in ("call_function", "call_method"):
-            raise Refusal("it depends on an input, or on a dynamic size")
+            raise Unsupported("it depends on an input, or on a dynamic size")
         if "example_value" not in step.meta:
-            raise Refusal(f"nothing is known of {step.target}")
+            raise Unsupported(f"nothing is known of {step.target}")
         for tensor in (leaf for leaf in tree_leaves(example(step)) if isinstance(leaf, torch.Tensor)):
             if not _graph.is_plain(tensor):
-                raise Refusal("a part of it is no plain tensor")
+                raise Unsupported("a part of it is no plain tensor")
             if not isinstance(tensor.numel(), int) or tensor.numel() > _MOST_ELEMENTS:
-                raise Refusal("it is too large to compute while compiling")
+                raise Unsupported("it is too large to compute while compiling")
         pending += set(step.all_input_nodes) - found
         found.update(step.all_input_nodes)
     return sorted(found)
@@ -65,12 +65,12 @@ def _on_cpu(arguments: tuple[Any, Any]) -> tuple[Any, dict[str, Any]]:
 class _ExactlyOnTheCpu(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace not in ("aten", "prim") or torch.Tag.nondeterministic_seeded in op.tags:
-            raise Refusal(f"{op} need not give the same in each call")
+            raise Unsupported(f"{op} need not give the same in each call")
         # A method such as `.cuda()`, or the default device, names the device only at this level.
         args, kwargs = _on_cpu((args, kwargs or {}))
         result = op(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor)]
         floats = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
         if floats and not (op.is_view or op.overloadpacket.__name__ in _EXACT):
-            raise Refusal(f"{op} may round otherwise on the GPU")
+            raise Unsupported(f"{op} may round otherwise on the GPU")
         return result

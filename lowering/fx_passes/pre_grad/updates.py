@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 
 from . import _graph
 from ._graph import example
@@ -74,10 +74,10 @@ def _written(node: Node) -> set[StorageWeakRef] | None:
 
 def _run_again(node: Node) -> set[StorageWeakRef]:
     if node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator):
-        raise Refusal("its code is not in this graph")
+        raise Unsupported("its code is not in this graph")
     examples = torch.fx.map_arg((node.args, node.kwargs), example)
     if not all(_graph.is_plain(x) for x in tree_leaves([examples, example(node)]) if torch.is_tensor(x)):
-        raise Refusal("a tensor subclass may hold on to their memory")
+        raise Unsupported("a tensor subclass may hold on to their memory")
     targets: list[torch.Tensor] = []
     with _graph.trying(node, lambda *call: targets.extend(_targets(*call))):
         arguments = _graph.stand_ins((node.args, node.kwargs))
@@ -93,5 +93,5 @@ def _targets(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch
     given = dict(zip(names, args, strict=False)) | kwargs
     resizes = torch.Tag.inplace_view in op.tags or any(argument.is_out for argument in schema.arguments)
     if resizes or (schema.is_mutable and op.namespace != "aten"):
-        raise Refusal(f"{op} may change a tensor's sizes or strides")
+        raise Unsupported(f"{op} may change a tensor's sizes or strides")
     return tree_leaves([value for name, value in given.items() if info.is_mutable(name)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import matches_eager, merged
 from helpers.support import quarters as q
 from torch._inductor import config
@@ -18,22 +18,22 @@ def dense_layouts():
 @pytest.mark.parametrize(("width", "hidden"), [(32, 128), (96, 200), (40, 72)])
 def test_mlp(width, hidden):
     args = q(2, 35, width), q(hidden, width), q(hidden), q(width, hidden), q(width)
-    assert merged("hidden layer", parts.mlp, *args)[-1].fused == ("gelu", "add")
+    assert merged("back_to_back", parts.mlp, *args)[-1].fused == ("gelu", "add")
 
 
 def test_with_a_norm():
-    merged("norm, hidden layer", parts.mlp_then_norm, q(2, 35, 48), q(96, 48), q(96), q(48, 96), q(48))
+    merged("norm, back_to_back", parts.mlp_then_norm, q(2, 35, 48), q(96, 48), q(96), q(48, 96), q(48))
 
 
 def test_what_the_activation_makes_of_padding_does_not_count():
     def fn(x, up, down):
         return F.linear(1 / (F.linear(x, up).abs() + x[:, :1].abs()), down)
 
-    merged("hidden layer", fn, q(35, 32).abs() + 1, q(72, 32), q(32, 72))
+    merged("back_to_back", fn, q(35, 32).abs() + 1, q(72, 32), q(32, 72))
 
 
 def test_with_no_activation():
-    merged("hidden layer", lambda x, up, down: x @ up @ down, q(35, 32), q(32, 64), q(64, 24))
+    merged("back_to_back", lambda x, up, down: x @ up @ down, q(35, 32), q(32, 64), q(64, 24))
 
 
 @pytest.mark.parametrize(

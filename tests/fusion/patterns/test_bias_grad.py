@@ -9,7 +9,7 @@ from helpers.support import quarters as q
 
 from inductor_ext import config, testing
 
-BIAS = "bias gradient"
+BIAS = "bias_grad"
 
 
 def linear(grad, x):

@@ -25,7 +25,7 @@ from helpers.track import sabotage
 from inductor_ext import config, testing
 from inductor_ext.testing import _repairs
 
-SUMS = "column sums"
+SUMS = "column_reduction"
 
 
 def bias_gradient(grad, weight, x):
@@ -52,12 +52,12 @@ def test_a_bias_gradient(rows):
 
 
 CONVOLUTIONS = {
-    "gather": Conv((8, 16, 16, 16), (24, 16, 3, 3), padding=1),
-    "gather, ragged": Conv((7, 8, 17, 17), (72, 8, 1, 3), padding=(0, 1)),
-    "gather, groups": Conv((8, 16, 16, 16), (24, 8, 3, 3), padding=1),
-    "resident": Conv((7, 16, 17, 17), (24, 4, 3, 3), padding=1),
-    "sliding": Conv((7, 12, 17, 17), (12, 1, 2, 1), padding=(1, 0)),
-    "direct": Conv((7, 12, 17, 17), (12, 1, 1, 2), padding=(0, 1)),
+    "implicit_gemm": Conv((8, 16, 16, 16), (24, 16, 3, 3), padding=1),
+    "implicit_gemm, ragged": Conv((7, 8, 17, 17), (72, 8, 1, 3), padding=(0, 1)),
+    "implicit_gemm, groups": Conv((8, 16, 16, 16), (24, 8, 3, 3), padding=1),
+    "weight_stationary": Conv((7, 16, 17, 17), (24, 4, 3, 3), padding=1),
+    "depthwise_nhwc": Conv((7, 12, 17, 17), (12, 1, 2, 1), padding=(1, 0)),
+    "depthwise": Conv((7, 12, 17, 17), (12, 1, 1, 2), padding=(0, 1)),
 }
 
 
@@ -78,7 +78,7 @@ def test_the_sums_of_a_batch_norms_gradient_after_a_strided_convolution(groups):
     check(fn, *map(channels_last, tensors), q(32, 1, 1, dtype=f32))
 
 
-@pytest.mark.parametrize("only", ["gather", "sliding"])
+@pytest.mark.parametrize("only", ["implicit_gemm", "depthwise_nhwc"])
 def test_a_variance_is_accurate_beside_a_large_mean(only):
     conv = CONVOLUTIONS[only]
     args = *conv.operands(), torch.full((conv.weight[0], 1, 1), 4096.0, device=DEVICE)
@@ -97,18 +97,18 @@ def test_a_variance_is_accurate_beside_a_large_mean(only):
 def test_a_variance_is_accurate_if_reciprocals_are_an_ulp_off(monkeypatch):
     """A GPU's may be. The interpreter's are correctly rounded."""
     monkeypatch.setitem(_repairs._INSTRUCTIONS, "rcp.approx.ftz.f32", lambda x: np.nextafter(1 / x, np.inf))
-    test_a_variance_is_accurate_beside_a_large_mean("sliding")
+    test_a_variance_is_accurate_beside_a_large_mean("depthwise_nhwc")
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "addend"),
     [
-        ("gather", f16, None),
-        ("gather", f16, f16),
-        ("gather", f16, f32),
-        ("resident", f16, None),
-        ("direct", f16, None),
-        ("direct", f32, f32),
+        ("implicit_gemm", f16, None),
+        ("implicit_gemm", f16, f16),
+        ("implicit_gemm", f16, f32),
+        ("weight_stationary", f16, None),
+        ("depthwise", f16, None),
+        ("depthwise", f32, f32),
     ],
     ids=str,
 )

@@ -2,7 +2,7 @@
 
 import pytest
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import f32, launches, matches_eager, merged, meta
 from helpers.support import quarters as q
 
@@ -12,14 +12,14 @@ from inductor_ext import config, testing
 @pytest.mark.parametrize("biases", ["", "g", "u", "gu"])
 def test_two_weights(biases):
     gate, up = (q(72) if name in biases else None for name in "gu")
-    first, second = merged("gate", parts.gated, q(2, 21, 48), q(72, 48), q(72, 48), gate, up)
+    first, second = merged("gated_mlp", parts.gated, q(2, 21, 48), q(72, 48), q(72, 48), gate, up)
     assert (first.reason, first.winner) == (f"in one kernel with {second.op} 42x72x48 float16", second.winner)
     assert second.fused == ("silu", "mul")
 
 
 @pytest.mark.parametrize("fn", [parts.gated_by_halves, parts.gated_by_turns])
 def test_one_weight(fn):
-    merged("gate", fn, q(2, 21, 48), q(144, 48), q(144))
+    merged("gated_mlp", fn, q(2, 21, 48), q(144, 48), q(144))
 
 
 def test_products_that_are_needed_elsewhere_are_stored():
@@ -28,7 +28,7 @@ def test_products_that_are_needed_elsewhere_are_stored():
         return g, u, g.relu() * u, y, y[:, :40] * y[:, 40:]
 
     made = matches_eager(fn, lambda: (q(20, 32), q(40, 32), q(40, 32), q(80, 32)))
-    assert all("gate" in decision.winner for decision in made)
+    assert all("gated_mlp" in decision.winner for decision in made)
 
 
 def test_gradients():
@@ -43,7 +43,7 @@ def test_dynamic_rows():
         return [(q(m, 48), q(72, 48), q(72, 48)) for m in (20, 7, 130)]
 
     made = matches_eager(lambda x, g, u: F.linear(x, g).relu() * F.linear(x, u), make)
-    assert "gate" in made[-1].winner
+    assert "gated_mlp" in made[-1].winner
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_dynamic_rows():
 )
 def test_lookalikes_are_not_merged(fn):
     made = matches_eager(fn, lambda: tuple(q(32, 32) for _ in range(4)), strides=False)
-    assert not [decision for decision in made if "gate" in decision.winner]
+    assert not [decision for decision in made if "gated_mlp" in decision.winner]
 
 
 def test_neither_product_is_allocated():

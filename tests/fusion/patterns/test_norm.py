@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import assert_within_contract, forced, launches, matches_eager, merged, meta
 from helpers.support import quarters as q
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import DEVICE, bf16, decisions, launches, matches_eager, merged, meta
 from helpers.support import quarters as q
 
@@ -12,7 +12,9 @@ from inductor_ext import config, testing
 
 @pytest.mark.parametrize("widths", [(64, 64, 64), (128, 32, 16)])
 def test_with_biases(widths):
-    made = merged("siblings", parts.projections, q(2, 19, 40), *(q(n, 40) for n in widths), *map(q, widths))
+    made = merged(
+        "shared_input", parts.projections, q(2, 19, 40), *(q(n, 40) for n in widths), *map(q, widths)
+    )
     assert len({decision.winner for decision in made}) == 1
 
 
@@ -25,16 +27,16 @@ def test_each_has_its_own_epilogue():
         )
 
     made = matches_eager(fn, lambda: (q(2, 19, 40), q(64, 40), q(32, 40), q(32, 40), q(2, 19, 32)))
-    assert all("siblings" in decision.winner for decision in made)
+    assert all("shared_input" in decision.winner for decision in made)
 
 
 def test_with_rotary():
     args = q(2, 19, 40), q(128, 40), q(64, 40), q(64, 40), q(19, 32), q(19, 32)
-    merged("rotary, siblings", parts.attention_inputs, *args, options=parts.AS_ON_A_GPU)
+    merged("rotary, shared_input", parts.attention_inputs, *args, options=parts.AS_ON_A_GPU)
 
 
 def test_slices_of_one_weight():
-    merged("siblings", lambda x, w: [F.linear(x, piece) for piece in w.chunk(3)], q(19, 40), q(96, 40))
+    merged("shared_input", lambda x, w: [F.linear(x, piece) for piece in w.chunk(3)], q(19, 40), q(96, 40))
 
 
 def test_int8_weights():
@@ -42,7 +44,7 @@ def test_int8_weights():
         return parts.int8_weights(x, v, scale[:32]), parts.int8_weights(x, w, scale[32:])
 
     v, w = (torch.randint(-3, 4, (32, 64), dtype=torch.int8, device=DEVICE) for _ in range(2))
-    merged("siblings", fn, q(5, 64, dtype=bf16), v, w, q(64, dtype=bf16))
+    merged("shared_input", fn, q(5, 64, dtype=bf16), v, w, q(64, dtype=bf16))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_int8_weights():
 )
 def test_lookalikes_are_not_merged(fn):
     made = matches_eager(fn, lambda: (q(32, 32), q(32, 32), q(32, 32), q(32)))
-    assert not [decision for decision in made if "siblings" in decision.winner]
+    assert not [decision for decision in made if "shared_input" in decision.winner]
 
 
 def test_the_weights_are_not_copied():
@@ -84,4 +86,4 @@ def test_a_cache_that_is_written_between_them_must_not_be_an_operand(are_paramet
     weights = [torch.nn.Parameter(w, False) if are_parameters else w for w in (meta(64, 64), meta(64, 64))]
     with config.patch(mode="force"), decisions() as made:
         testing.generated_code(fn, meta(99, 64), meta(8, dtype=torch.int64), meta(8, 64), *weights)
-    assert ("siblings" in made[-1].winner) == are_parameters
+    assert ("shared_input" in made[-1].winner) == are_parameters

@@ -39,7 +39,7 @@ def all_rewritten(fn, *args):
     calls = []
 
     def backend(module, inputs):
-        sdpa.rewrite(module.graph)
+        sdpa_pass.rewrite(module.graph)
         module.recompile()
         calls.extend(node.kwargs for node in module.graph.find_nodes(op="call_function", target=sdpa))
         return module

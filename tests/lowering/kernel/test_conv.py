@@ -76,12 +76,12 @@ def map_last(*tensors):
 @pytest.mark.parametrize(
     ("strategy", "weight", "stride"),
     [
-        ("gather", (24, 16, 3, 3), 2),
-        ("resident", (16, 3, 3, 3), 2),
-        ("resident", (16, 4, 1, 1), 1),
-        ("sliding", (16, 1, 5, 5), 1),
-        ("direct", (16, 1, 3, 3), 2),
-        pytest.param("boxes", (24, 16, 3, 3), 1, marks=pytest.mark.gpu),
+        ("implicit_gemm", (24, 16, 3, 3), 2),
+        ("weight_stationary", (16, 3, 3, 3), 2),
+        ("weight_stationary", (16, 4, 1, 1), 1),
+        ("depthwise_nhwc", (16, 1, 5, 5), 1),
+        ("depthwise", (16, 1, 3, 3), 2),
+        pytest.param("implicit_gemm_tma", (24, 16, 3, 3), 1, marks=pytest.mark.gpu),
     ],
 )
 def test_dynamic_batch_and_image(strategy, weight, stride):
@@ -176,13 +176,13 @@ def test_an_update_in_place_after_narrow_groups_happens_once():
     x, w, total = map_last(q(1, 16, 5, 5), q(16, 4, 3, 3).abs_().add_(0.25), q(1, 16, 3, 3))
     wanted = fn(x, w, total.clone())  # without the infinity, which cuDNN would spread to the other groups
     x[0, 0, 0, 0] = float("inf")
-    with forced("resident") as made:
+    with forced("weight_stationary") as made:
         torch.compile(fn)(x, w, total)
     assert made[0].ours and torch.equal(total, wanted)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["gather", "boxes"])
+@pytest.mark.parametrize("strategy", ["implicit_gemm", "implicit_gemm_tma"])
 def test_an_output_past_2_to_the_31(strategy):
     def fn(x, w):
         return F.conv2d(x, w, padding=1)[:, 7::8, 31::32, 31::32].contiguous()
@@ -192,7 +192,9 @@ def test_an_output_past_2_to_the_31(strategy):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("strategy", "weight"), [("sliding", 1), ("direct", 1), ("resident", 4)])
+@pytest.mark.parametrize(
+    ("strategy", "weight"), [("depthwise_nhwc", 1), ("depthwise", 1), ("weight_stationary", 4)]
+)
 def test_an_input_past_2_to_the_31(strategy, weight):
     def fn(x, w):
         return F.conv2d(x, w, None, 2, 1, 1, 64 // weight)
@@ -261,7 +263,7 @@ def test_every_strategy_can_rank_an_image_of_changing_size(images, last, groups,
     assert made[0].ours
 
 
-@pytest.mark.parametrize("only", ["gather", "resident"])
+@pytest.mark.parametrize("only", ["implicit_gemm", "weight_stationary"])
 @pytest.mark.parametrize(("operand", "dim"), [(0, 1), (0, 3), (1, 0), (1, 1), (1, slice(1, None))])
 @pytest.mark.parametrize("taps", [1, 3])
 def test_an_operand_that_is_broadcast(only, operand, dim, taps):
@@ -279,9 +281,9 @@ def test_an_operand_that_is_broadcast(only, operand, dim, taps):
 
 
 def test_a_symbolic_dilation(track, monkeypatch):
-    monkeypatch.setattr(shape_buckets, "_LONGEST_CLIMB", 1)
+    monkeypatch.setattr(shape_buckets, "_MOST_STEPS", 1)
     x, w = q(2, 8, 9, 9), q(8, 8, 3, 3)
-    with config.patch(_only="gather"), decisions() as made:
+    with config.patch(_only="implicit_gemm "), decisions() as made:
         got = torch.compile(lambda x, w, d: F.conv2d(x, w, dilation=(d, d)), dynamic=True)(x, w, 2)
     torch.testing.assert_close(got, F.conv2d(x, w, dilation=2))
     assert made[0].ours

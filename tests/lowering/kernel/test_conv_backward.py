@@ -103,25 +103,30 @@ def test_a_transposed_convolution_and_its_gradients(name):
 
 @pytest.mark.parametrize(
     ("only", "name"),
-    [("resident", "3x3"), ("resident", "groups"), ("direct", "depthwise"), ("matmul persistent", "1x1")],
+    [
+        ("weight_stationary", "3x3"),
+        ("weight_stationary", "groups"),
+        ("depthwise", "depthwise"),
+        ("conv1x1 persistent", "1x1"),
+    ],
 )
 def test_a_data_gradient_takes_the_strategies_of_the_forward_pass(only, name):
     conv = PLAIN[name]
     assert gradients(conv, conv, conv.operands(), only)[1].winner.startswith(only)
 
 
-@pytest.mark.parametrize(("splits", "crews"), [(3, 1), (6, 2), (12, 4)])
-@pytest.mark.parametrize("weight", [(16, 8, 1, 3), (8, 1, 3, 3)], ids=["windows", "sliding"])
-def test_programs_share_the_pixels_of_a_weight_gradient(monkeypatch, weight, splits, crews):
+@pytest.mark.parametrize(("splits", "slice_groups"), [(3, 1), (6, 2), (12, 4)])
+@pytest.mark.parametrize("weight", [(16, 8, 1, 3), (8, 1, 3, 3)], ids=["wgrad", "wgrad_depthwise"])
+def test_programs_share_the_pixels_of_a_weight_gradient(monkeypatch, weight, splits, slice_groups):
     def shared(tile, count):
-        return Tile(tile.m, tile.n, tile.k, splits=splits, crews=crews)
+        return Tile(tile.m, tile.n, tile.k, splits=splits, slice_groups=slice_groups)
 
     monkeypatch.setattr(Tile, "split_among", shared)
-    monkeypatch.setattr(Tile, "shared_out", lambda tile, *_, **__: [shared(tile, 0)])
+    monkeypatch.setattr(Tile, "k_splits", lambda tile, *_, **__: [shared(tile, 0)])
     conv = Conv((5, 8, 13, 15), weight, padding=1)
     x, weight = conv.operands()
     args = like_the_result(conv, conv(x, weight)), x, weight
-    with forced("split|sliding") as made, picking(min):
+    with forced("split|wgrad_depthwise") as made, picking(min):
         got = torch.compile(conv.gradient)(1, *args)
     assert made[0].ours
     assert torch.equal(got, conv.gradient(1, *(arg.double() for arg in args)).to(conv.dtype))
@@ -162,7 +167,7 @@ def test_with_a_dynamic_batch_the_weight_gradient_stays_with_stock():
             got, wanted = (torch.autograd.grad(fn(*leaves).sum(), leaves) for fn in (compiled, conv))
             assert_same(got, wanted)
     assert [decision.ours for decision in made] == [True, True, False]
-    assert "static count of pixels" in made[2].refusals["windows"]
+    assert "static count of pixels" in made[2].refusals["wgrad"]
 
 
 @pytest.mark.parametrize(

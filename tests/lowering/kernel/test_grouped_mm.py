@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import DEVICE, assert_same, bf16, decisions, forced, meta
 from helpers.support import quarters as q
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers_parts as parts
+from helpers import transformers_parts as parts
 from helpers.support import (
     DEVICE,
     assert_same,
@@ -92,7 +92,7 @@ def test_torchaos_int8_weights(rows):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 def test_weights_that_are_cast(dtype):
     merged(
-        "narrow weights",
+        "dequant",
         lambda x, w, b: F.linear(x, w.to(x.dtype), b),
         q(5, 96),
         integers(40, 96, dtype=dtype),

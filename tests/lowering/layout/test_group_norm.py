@@ -11,7 +11,7 @@ from inductor_ext.lowering.layout import group_norm
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(group_norm.uses, "feeds_channels_last", lambda node: True)
+    monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda node: True)
 
 
 def normalised(x, *affine):

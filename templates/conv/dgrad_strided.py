@@ -6,24 +6,30 @@ import math
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
-from . import direct, gather
-from .transposed import Phased
+from . import depthwise, implicit_gemm
+from .transposed import StridedDgrad
 
-NAME = "phases"
+NAME = "dgrad_strided"
 
 
-def configs(problem: Phased, epilogue: Epilogue) -> list[Config]:
+def configs(problem: StridedDgrad, epilogue: Epilogue) -> list[Config]:
     conv, masks = problem.conv, {"rows": "row_exists"}
     if conv.depthwise:
         channels = dataclasses.replace(problem, groups=1)
         found = [
-            direct.config(channels, epilogue, tile, "conv/phases_direct.py.jinja", taps=int(problem.depth))
-            for tile in direct.tiles_for(conv)
+            depthwise.config(
+                channels,
+                epilogue,
+                tile,
+                "conv/dgrad_strided_depthwise.py.jinja",
+                taps=int(problem.sum_length),
+            )
+            for tile in depthwise.tiles_for(conv)
         ]
     else:
         # A block of K holds channels of one tap.
         deepest = min((128, 64, 32, 16), key=lambda block: math.ceil(conv.channels / block) * (block + 8))
-        found = gather.whole_tiles(problem, epilogue, deepest)
+        found = implicit_gemm.whole_tiles(problem, epilogue, deepest)
     return [
         dataclasses.replace(
             config,

@@ -4,17 +4,17 @@ import dataclasses
 
 import sympy
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
 from ..heuristics.tile import Tile
 from ..matmul import tensor_core, tiled
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .im2col import Im2col
 from .problem import Problem
 
-NAME = "gather"
+NAME = "implicit_gemm"
 
 # (tile for 16-bit operands, warps, stages at most, share of the peak rate)
 _TILES = (
@@ -40,7 +40,7 @@ _SPLIT_TILES = (
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if problem.depthwise:
-        raise Refusal("a depthwise convolution would leave its tiles almost empty")
+        raise Unsupported("a depthwise convolution would leave its tiles almost empty")
     unfolded = Im2col.of(problem)
     product = problem.as_matmul() or unfolded
     found = whole_tiles(product, epilogue)
@@ -59,7 +59,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     ]
 
 
-def whole_tiles(product: Product, epilogue: Epilogue, deepest: int = 512) -> list[Config]:
+def whole_tiles(product: GemmProblem, epilogue: Epilogue, deepest: int = 512) -> list[Config]:
     """With blocks of K no deeper than that."""
     if not product.on_tensor_cores:
         return tiled.configs(product, epilogue)

@@ -14,10 +14,10 @@ from inductor_ext.problem.epilogue import Epilogue
 from ..base import Config
 from ..heuristics import cost
 from ..heuristics.tile import Tile
-from . import sliding
+from . import depthwise_nhwc
 from .weight_gradient import WeightGradient
 
-NAME = "sliding"
+NAME = "wgrad_depthwise"
 
 _ADDING_UP = 40  # cycles for each tap, at the end of a program
 _TAIL, _TAIL_PER_TAP = 12000, 600  # cycles that the kernel takes beyond all that, as measured
@@ -27,7 +27,7 @@ def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
     problem.require_static_pixels()
     return [
         config
-        for vector, strip in sliding.shapes(problem.conv, extra=0)
+        for vector, strip in depthwise_nhwc.shapes(problem.conv, extra=0)
         for config in _configs(problem, epilogue, vector, strip)
     ]
 
@@ -35,12 +35,12 @@ def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
 def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: int) -> list[Config]:
     conv, sms = problem.conv, problem.device.sms
     rows, width = (int(axis.outputs) for axis in conv.axes)
-    channels = sliding.block_of_channels(conv, vector)
-    lanes, across = sliding.THREADS * vector // channels, math.ceil(conv.groups / channels)
+    channels = depthwise_nhwc.block_of_channels(conv, vector)
+    lanes, across = depthwise_nhwc.THREADS * vector // channels, math.ceil(conv.groups / channels)
     blocks = math.ceil(int(conv.x.size[0]) * math.ceil(width / strip) / lanes)
-    resident = REGISTERS // (sliding.THREADS * sliding.registers(conv, vector, strip, extra=0))
-    whole, warm_up = Tile(channels, next_power_of_2(conv.taps), 1), sliding.open_rows(conv) - 1
-    step = sliding.step_cycles(conv, vector, strip, instructions=warm_up)
+    resident = REGISTERS // (depthwise_nhwc.THREADS * depthwise_nhwc.registers(conv, vector, strip, extra=0))
+    whole, warm_up = Tile(channels, next_power_of_2(conv.taps), 1), depthwise_nhwc.open_rows(conv) - 1
+    step = depthwise_nhwc.step_cycles(conv, vector, strip, instructions=warm_up)
 
     def shared(band: int) -> tuple[Tile, int]:
         """With the bands of blocks of strips that a program takes. All programs are on the GPU at once."""
@@ -53,11 +53,11 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
         tile, turns = shared(band)
         per_sm, steps = math.ceil(across * tile.splits / sms), turns * (band + warm_up)
         busy = max(per_sm * (steps * step + _ADDING_UP * conv.taps), (steps + turns) * cost.LOAD_LATENCY)
-        memory = sliding.memory_cycles(problem, epilogue, vector, per_sm)
+        memory = depthwise_nhwc.memory_cycles(problem, epilogue, vector, per_sm)
         return (
             cost.LAUNCH
             + cost.smooth_max(1.3 * busy, memory)
-            + tile.adding_up
+            + tile.reduction_cycles
             + _TAIL
             + _TAIL_PER_TAP * conv.taps
         )
@@ -65,20 +65,20 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
     return [
         Config(
             name=f"{NAME} {band}x{strip}x{vector}",
-            template="conv/sliding_sums.py.jinja",
+            template="conv/wgrad_depthwise.py.jinja",
             constants={
-                **sliding.constants(conv, strip, band),
+                **depthwise_nhwc.constants(conv, strip, band),
                 **(tile := shared(band)[0]).constants,
-                **tile.share_constants,
+                **tile.slice_constants,
                 "LANES": lanes,
                 "BLOCKS": blocks,
             },
-            warps=sliding.WARPS,
+            warps=depthwise_nhwc.WARPS,
             stages=1,
             programs=across * tile.splits,
             cycles=cycles(band),
             workspace=tile.split_workspace(problem),
             slots=tile.splits * bool(problem.operand_sum),
         )
-        for band in sliding.best_bands(rows, cycles)
+        for band in depthwise_nhwc.best_bands(rows, cycles)
     ]

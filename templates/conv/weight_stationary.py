@@ -10,7 +10,7 @@ import math
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch.utils._sympy.functions import Min
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import register_limit
 from inductor_ext.problem.epilogue import Epilogue
@@ -25,7 +25,7 @@ from ..matmul import pingpong
 from .im2col import Im2col
 from .problem import Problem
 
-NAME = "resident"
+NAME = "weight_stationary"
 
 _MOST_STEPS = 12  # they are unrolled
 _MOST_BYTES = 1200  # of one filter
@@ -52,7 +52,7 @@ _TILES = (
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     problem.require_tensor_cores(since=(8, 0))
     if problem.depthwise:
-        raise Refusal("a depthwise convolution would leave its tiles almost empty")
+        raise Unsupported("a depthwise convolution would leave its tiles almost empty")
     device, found = problem.device, []
     in_registers = problem.dtype.itemsize == 2 and not pingpong.why_no_warp_groups(problem)
     for rows, widest, stages, most in _TILES:
@@ -85,7 +85,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         found.append(
             Config(
                 name=f"{NAME} {tile} " + (f"in registers {resident}" if gluon else f"{stages} stages"),
-                template="conv/resident.py.jinja",
+                template="conv/weight_stationary.py.jinja",
                 constants=tile.constants | {"ACROSS": across, "STEPS": steps} | form,
                 warps=_WARPS,
                 stages=1,
@@ -113,7 +113,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             )
         )
     if not found:
-        raise Refusal("its filters are too long to stay on an SM")
+        raise Unsupported("its filters are too long to stay on an SM")
     return found
 
 

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import REGISTERS
 from inductor_ext.problem.epilogue import Epilogue
@@ -18,11 +18,11 @@ from inductor_ext.problem.tensor import ceil_div
 
 from ..base import Config
 from ..heuristics import cost
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .geometry import Axis
 from .problem import Problem
 
-NAME = "sliding"
+NAME = "depthwise_nhwc"
 
 WARPS = 4
 THREADS = 32 * WARPS
@@ -55,9 +55,9 @@ def _held(epilogue: Epilogue) -> int:
 def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
     """A thread takes `vector` channels of `strip` output columns, with `extra` values for each channel."""
     if not (problem.depthwise and problem.n == 1 and problem.channels_last and len(problem.axes) == 2):
-        raise Refusal("needs two dimensions, channels last, and one channel in and out of each group")
+        raise Unsupported("needs two dimensions, channels last, and one channel in and out of each group")
     if problem.axes[0].dilation > 1:
-        raise Refusal("its rows are dilated")
+        raise Unsupported("its rows are dilated")
     width = hint(problem.axes[1].outputs)
     longest = min((7, 8), key=lambda strip: -width % strip)
     for strips in ((longest, 4), (2,), (1,)):
@@ -68,7 +68,7 @@ def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
         ]
         if fitting:
             return fitting
-    raise Refusal("its window does not fit in registers")
+    raise Unsupported("its window does not fit in registers")
 
 
 def _span(problem: Problem, strip: int) -> int:
@@ -106,7 +106,7 @@ def step_cycles(problem: Problem, vector: int, strip: int, instructions: float) 
     return vector * (strip * (problem.taps + instructions + 3) + loaded) + 2 * loaded + 20
 
 
-def memory_cycles(problem: Product, epilogue: Epilogue, vector: int, per_sm: int) -> float:
+def memory_cycles(problem: GemmProblem, epilogue: Epilogue, vector: int, per_sm: int) -> float:
     """It takes many programs, and wide loads, to keep memory busy."""
     return cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
 
@@ -144,7 +144,7 @@ def _configs(problem: Problem, epilogue: Epilogue, phases: int, vector: int, str
     return [
         Config(
             name=f"{NAME} {band}x{strip}x{vector}",
-            template="conv/sliding.py.jinja",
+            template="conv/depthwise_nhwc.py.jinja",
             constants={"BLOCK_M": height, "BLOCK_N": width, **constants(problem, strip, band)},
             warps=WARPS,
             stages=1,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import sympy
 import torch
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.epilogue import Epilogue
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Product(abc.ABC):
-    reader: ClassVar[str]
+class GemmProblem(abc.ABC):
+    loader: ClassVar[str]
     """The template whose macros read the operands."""
 
     output: Matrix
@@ -39,7 +39,7 @@ class Product(abc.ABC):
     groups: int = 1
     """Products that lie side by side in the output, each n wide."""
     scales: tuple[Matrix, ...] = ()
-    fast_sums: bool = True
+    fast_accum: bool = True
     """Whether tensor cores may sum all of K. They keep few bits of a sum of float8 products."""
     second: "Self | None" = None
     prologue: "Prologue | None" = None
@@ -78,7 +78,7 @@ class Product(abc.ABC):
         return tuple(map(hint, self.size))
 
     @property
-    def depth(self) -> sympy.Expr:
+    def sum_length(self) -> sympy.Expr:
         return self.k
 
     @property
@@ -146,6 +146,6 @@ class Product(abc.ABC):
         if self.dtype.is_floating_point and self.dtype.itemsize == 1:
             since = max(since, (8, 9))
         if self.device.capability < since:
-            raise Refusal(f"needs sm_{since[0]}{since[1]} or later")
+            raise Unsupported(f"needs sm_{since[0]}{since[1]} or later")
         if self.exact_fp32:
-            raise Refusal("tensor cores would round float32 to TF32, which is not allowed")
+            raise Unsupported("tensor cores would round float32 to TF32, which is not allowed")

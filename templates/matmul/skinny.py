@@ -10,7 +10,7 @@ from torch._inductor import ir
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem import aliasing
 from inductor_ext.problem.device import register_limit
 from inductor_ext.problem.epilogue import Epilogue
@@ -22,12 +22,12 @@ from ..heuristics import cost
 from ..heuristics.tile import Tile
 from .problem import Problem
 
-NAME = "streaming"
+NAME = "skinny"
 
 MOST_ROWS = 64
 _WARPS = 8
 _REGISTERS = 150  # of a thread, for operands and sums
-_HEAD_START = 1200  # cycles
+_PDL_GAIN = 1200  # cycles
 
 # (columns, bytes of K for each warp in a step)
 _TILES = ((16, 256), (16, 128), (32, 128), (32, 64), (64, 64))
@@ -38,7 +38,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     device, size, found = problem.device, problem.b.dtype.itemsize, []
     height = max(16, next_power_of_2(problem.hints[1]))
     down = 2 if height > 32 else 1  # warps
-    overlaps = device.capability >= (9, 0)
+    pdl = device.capability >= (9, 0)
     for width, run in _TILES:
         whole = Tile(height, max(width // problem.factors, epilogue.reach), _WARPS // down * run // size)
         columns, rows, depth = whole.n * problem.factors, height // down, run // size
@@ -46,7 +46,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         if registers > _REGISTERS:
             continue
         room = (device.shared_per_sm // 2 - 2048) // (columns * whole.k * size)
-        for tile in [whole, *([] if problem.second else whole.shared_out(problem))] if room >= 2 else []:
+        for tile in [whole, *([] if problem.second else whole.k_splits(problem))] if room >= 2 else []:
             stages = min(room, 8, tile.steps(problem))
             estimate = cost.estimate(
                 problem,
@@ -63,24 +63,24 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
             found.append(
                 Config(
                     name=f"{NAME} {tile}",
-                    template="matmul/streaming.py.jinja",
+                    template="matmul/skinny.py.jinja",
                     constants=tile.constants
                     | tile.split_constants(problem)
                     | {"STAGES": stages, "RUN": depth},
                     warps=_WARPS,
                     stages=1,
                     programs=tile.count(problem) * tile.splits,
-                    cycles=estimate - _HEAD_START * overlaps,
+                    cycles=estimate - _PDL_GAIN * pdl,
                     options={
                         "steps": tile.steps(problem),
                         "down": down,
-                        "overlaps": overlaps,
-                        "early": overlaps and _weights_are_settled(problem),
+                        "pdl": pdl,
+                        "early": pdl and _weights_are_settled(problem),
                     },
                     gluon=True,
                     workspace=tile.split_workspace(problem),
                     registers=register_limit(_WARPS, programs=2) if registers <= 100 else None,
-                    overlaps=overlaps,
+                    pdl=pdl,
                 )
             )
     return found
@@ -88,16 +88,16 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 def _require_stream(problem: Problem, epilogue: Epilogue) -> None:
     if problem.hints[1] > MOST_ROWS or problem.size[0] != 1 or problem.offsets:
-        raise Refusal(f"needs one matrix of {MOST_ROWS} rows or fewer")
+        raise Unsupported(f"needs one matrix of {MOST_ROWS} rows or fewer")
     if problem.device.interpreted:
-        raise Refusal("Triton's interpreter does not run Gluon")
+        raise Unsupported("Triton's interpreter does not run Gluon")
     problem.require_tensor_cores(since=(8, 0))
     problem.require_split_k()  # its warps share K, even where its programs do not
     if problem.dtype.itemsize != 2 or epilogue.reduces:
-        raise Refusal("needs a first operand of 16 bits, and an epilogue with no sums")
+        raise Unsupported("needs a first operand of 16 bits, and an epilogue with no sums")
     static = problem.k.is_number
     if not (along_k(problem.a, problem.b) and problem.aligned and static and is_multiple(problem.k, 16)):
-        raise Refusal("needs aligned operands that are contiguous along a static K")
+        raise Unsupported("needs aligned operands that are contiguous along a static K")
 
 
 def _weights_are_settled(problem: Problem) -> bool:

@@ -15,7 +15,7 @@ from ..heuristics import cost
 from ..heuristics.tile import Tile
 from .problem import Problem
 
-NAME = "chain"
+NAME = "back_to_back"
 
 WIDEST = 256  # of the input and of the output: a program holds whole rows of both
 _STEP = 100  # cycles that a block of the hidden layer waits
@@ -25,15 +25,15 @@ _TILES = ((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Chain(Problem):
+class BackToBack(Problem):
     """Its prologue makes `a` from the result of `first`."""
 
     first: Problem
 
     @staticmethod
-    def of(first: Problem, between: Prologue, last: Problem) -> "Chain":
+    def of(first: Problem, between: Prologue, last: Problem) -> "BackToBack":
         fields: dict[str, Any] = {**vars(last), "prologue": between}
-        return Chain(first=first, **fields)
+        return BackToBack(first=first, **fields)
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -45,7 +45,7 @@ class Chain(Problem):
         return self.first.products + super().products
 
 
-def configs(problem: Chain, epilogue: Epilogue) -> list[Config]:
+def configs(problem: BackToBack, epilogue: Epilogue) -> list[Config]:
     problem.require_tensor_cores(since=(8, 0))
     assert problem.prologue
     device, found, runs = problem.device, [], _runs(int(problem.first.k))
@@ -66,7 +66,7 @@ def configs(problem: Chain, epilogue: Epilogue) -> list[Config]:
         found.append(
             Config(
                 name=f"{NAME} {tile} {warps} warps",
-                template="matmul/chain.py.jinja",
+                template="matmul/back_to_back.py.jinja",
                 constants=tile.constants,
                 warps=warps,
                 stages=stages,

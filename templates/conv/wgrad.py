@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
@@ -10,7 +10,7 @@ from ..heuristics.tile import Tile
 from ..matmul import tensor_core, tiled
 from .weight_gradient import WeightGradient
 
-NAME = "windows"
+NAME = "wgrad"
 
 # (tile for 16-bit operands, warps, stages at most, share of the peak rate)
 _TILES = (
@@ -24,7 +24,7 @@ _TILES = (
 
 def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
     if problem.conv.depthwise:
-        raise Refusal("a depthwise convolution would leave its tiles almost empty")
+        raise Unsupported("a depthwise convolution would leave its tiles almost empty")
     problem.require_static_pixels()
     if problem.on_tensor_cores:
         found = [c for split in (False, True) for c in tensor_core.configs(problem, epilogue, _TILES, split)]

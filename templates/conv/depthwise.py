@@ -1,6 +1,6 @@
 """Depthwise, one tap at a time. Takes any rank, layout, dilation and channel multiplier."""
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.tensor import ceil_div
@@ -9,10 +9,10 @@ from ..base import Config
 from ..heuristics import cost
 from ..heuristics.column_reduction import with_more_tiles
 from ..heuristics.tile import Tile
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .problem import Problem
 
-NAME = "direct"
+NAME = "depthwise"
 
 _UNROLLED = 16  # taps
 _TAPS_PER_CYCLE = 12  # on one SM. Each is a load.
@@ -22,9 +22,10 @@ _ALONG_PIXELS = ((1024, 1), (512, 1), (256, 2), (128, 4), (64, 16), (32, 16))
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not problem.depthwise:
-        raise Refusal("needs one input channel in each of several groups")
+        raise Unsupported("needs one input channel in each of several groups")
     return [
-        config(problem, epilogue, tile, "conv/direct.py.jinja", problem.taps) for tile in tiles_for(problem)
+        config(problem, epilogue, tile, "conv/depthwise.py.jinja", problem.taps)
+        for tile in tiles_for(problem)
     ]
 
 
@@ -34,7 +35,7 @@ def tiles_for(problem: Problem) -> list[Tile]:
     ]
 
 
-def config(problem: Product, epilogue: Epilogue, tile: Tile, template: str, taps: int) -> Config:
+def config(problem: GemmProblem, epilogue: Epilogue, tile: Tile, template: str, taps: int) -> Config:
     """A tile's columns run through all groups."""
     batches, pixels, *_ = problem.size
     across = ceil_div(problem.output.size[2], tile.n)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import sympy
 from torch._inductor.virtualized import V
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix
@@ -21,13 +21,13 @@ from inductor_ext.problem.tensor import Tensor, ceil_div, has_32_bit_coordinates
 from ..base import Config
 from ..heuristics.tile import Tile
 from ..matmul import pingpong
-from ..matmul.product import Product
+from ..matmul.gemm import GemmProblem
 from .geometry import Axis
 from .problem import Problem
 
-NAME = "boxes"
+NAME = "implicit_gemm_tma"
 
-_SLAB = 64
+_M64 = 64
 _MOST_DIMENSIONS = 5
 
 # (rows, columns, groups, form, share of the peak rate)
@@ -38,9 +38,9 @@ _TILES = (
     (128, 64, 2, "unrolled", 0.75),
     (64, 128, 2, "unrolled", 0.75),
     (128, 128, 2, "looped", 0.92),
-    (128, 256, 2, "together", 1.0),
-    (256, 128, 2, "together", 0.98),
-    (128, 128, 2, "together", 0.93),
+    (128, 256, 2, "cooperative", 1.0),
+    (256, 128, 2, "cooperative", 0.98),
+    (128, 128, 2, "cooperative", 0.93),
 )
 
 
@@ -69,8 +69,8 @@ class _Image(Tensor):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Boxed(Product):
-    reader = "conv/boxes.py.jinja"
+class _TmaGemm(GemmProblem):
+    loader = "conv/implicit_gemm_tma.py.jinja"
 
     conv: Problem
     a: _Image
@@ -99,7 +99,7 @@ class _Boxed(Product):
 
     @property
     def m(self) -> sympy.Expr:
-        return sympy.prod(self.counts) * _SLAB
+        return sympy.prod(self.counts) * _M64
 
     @property
     def k(self) -> sympy.Expr:
@@ -108,20 +108,20 @@ class _Boxed(Product):
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if reason := pingpong.why_no_warp_groups(problem):
-        raise Refusal(reason)
+        raise Unsupported(reason)
     problem.require_tensor_cores((9, 0))
     if problem.groups > 1 or not problem.channels_last or problem.channels == 1:
-        raise Refusal("needs one group, with its channels last")
+        raise Unsupported("needs one group, with its channels last")
     if problem.as_matmul():
-        raise Refusal("it is a plain matmul")
+        raise Unsupported("it is a plain matmul")
     sides = _best_sides(_limits(problem))
     phased = tuple(axis.taps > 1 and axis.dilation % axis.stride != 0 for axis in problem.axes)
     image = _describe(problem, sides, phased)
-    boxed = _Boxed(conv=problem, a=image, b=_filters(problem), sides=sides, phased=phased, **problem.common)
+    boxed = _TmaGemm(conv=problem, a=image, b=_filters(problem), sides=sides, phased=phased, **problem.common)
     if not has_32_bit_coordinates(boxed.m):
-        raise Refusal("the count of pixels needs more than 31 bits")
+        raise Unsupported("the count of pixels needs more than 31 bits")
     pingpong.require_along_k(boxed.a, boxed.b)
-    tiles = [(Tile(m, n, _depth(problem)), groups, form, share) for m, n, groups, form, share in _TILES]
+    tiles = [(Tile(m, n, _depth(problem)), consumers, form, share) for m, n, consumers, form, share in _TILES]
     return [
         dataclasses.replace(
             config,
@@ -146,8 +146,8 @@ def _limits(problem: Problem) -> list[sympy.Expr]:
 
 def _best_sides(limits: list[sympy.Expr]) -> tuple[int, ...]:
     """The box that covers the output with the fewest slabs, and of those the widest."""
-    powers = [2**exponent for exponent in range(_SLAB.bit_length())]
-    boxes = [box for box in itertools.product(powers, repeat=len(limits)) if math.prod(box) == _SLAB]
+    powers = [2**exponent for exponent in range(_M64.bit_length())]
+    boxes = [box for box in itertools.product(powers, repeat=len(limits)) if math.prod(box) == _M64]
     sizes = list(map(hint, limits))
     return min(boxes, key=lambda box: math.prod(-(-n // side) for n, side in zip(sizes, box, strict=True)))
 
@@ -162,30 +162,30 @@ def _describe(problem: Problem, sides: tuple[int, ...], phased: tuple[bool, ...]
         if not has_phases:
             continue
         if not is_multiple(axis.size, axis.stride):
-            raise Refusal("a side is not known to be a multiple of its stride")
+            raise Unsupported("a side is not known to be a multiple of its stride")
         if i < len(problem.axes) - 1:
             dimensions.append((sympy.Integer(axis.stride), axis.step, 1))
         elif problem.channels % _depth(problem) == 0:
             channels += (axis.stride - 1) * axis.step  # which saves a dimension
         else:
-            raise Refusal(f"with a stride, the channels must be a multiple of {_depth(problem)}")
+            raise Unsupported(f"with a stride, the channels must be a multiple of {_depth(problem)}")
     # TMA is slower through a box whose inner dimensions are 1 long. Moving them out moves no pixel.
     order = tuple(sorted(range(len(dimensions)), key=lambda i: dimensions[i][2] > 1))
     size, stride, extents = zip(*(dimensions[i] for i in order), strict=True)
     if len(size) >= _MOST_DIMENSIONS:
-        raise Refusal(f"its strides would take a descriptor of more than {_MOST_DIMENSIONS} dimensions")
+        raise Unsupported(f"its strides would take a descriptor of more than {_MOST_DIMENSIONS} dimensions")
     image = _Image(x.buffer, x.dtype, offset, (*size, channels), (*stride, sympy.S.One), extents, order)
     if any(step == 0 and extent != 1 for extent, step in zip(size, stride, strict=True)):
-        raise Refusal("TMA cannot read the input: it is broadcast")
+        raise Unsupported("TMA cannot read the input: it is broadcast")
     if reason := image.why_not_described(stride):
-        raise Refusal(f"TMA cannot read the input: {reason}")
+        raise Unsupported(f"TMA cannot read the input: {reason}")
     return image
 
 
 def _only_phase(axis: Axis) -> int:
     phase = -axis.padding % axis.stride
     if not V.graph.sizevars.guard_or_false(sympy.Lt(phase, axis.size)):
-        raise Refusal("it reads nothing but padding")
+        raise Unsupported("it reads nothing but padding")
     return phase
 
 
@@ -194,11 +194,11 @@ def _filters(problem: Problem) -> Matrix:
     weights = problem.weights
     between = weights.merged_stride(range(2, len(weights.size)))
     if between is None or 1 not in weights.stride[:2] or (between == 0 and problem.taps > 1):
-        raise Refusal("the weights are not channels-last")
+        raise Unsupported("the weights are not channels-last")
     offset = weights.offset + (problem.taps - 1) * between * int(problem.mirrored)
     size = sympy.Integer(problem.taps), weights.size[1], weights.size[0]
     stride = -between if problem.mirrored else between, weights.stride[1], weights.stride[0]
     filters = Matrix(weights.buffer, weights.dtype, offset, size, stride)
     if reason := filters.why_not_tma():
-        raise Refusal(f"TMA cannot read the weights: {reason}")
+        raise Unsupported(f"TMA cannot read the weights: {reason}")
     return filters

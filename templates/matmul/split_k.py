@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
@@ -10,7 +10,7 @@ from ..heuristics.tile import Tile
 from . import tensor_core
 from .problem import Problem
 
-NAME = "split"
+NAME = "split_k"
 
 _SHORTEST_K = 1024
 
@@ -28,11 +28,11 @@ _TILES = (
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     problem.require_split_k()
     if not problem.k.is_number or problem.k < _SHORTEST_K:
-        raise Refusal(f"needs a static K of {_SHORTEST_K} or more")
+        raise Unsupported(f"needs a static K of {_SHORTEST_K} or more")
     if problem.second or problem.offsets or not problem.dtype.is_floating_point:
-        raise Refusal("needs one product, of floating-point operands")
+        raise Unsupported("needs one product, of floating-point operands")
     if not (found := tensor_core.configs(problem, epilogue, _TILES, split=True)):
-        raise Refusal("the tiles fill the GPU as they are")
+        raise Unsupported("the tiles fill the GPU as they are")
     return [
         dataclasses.replace(config, name=f"{NAME} {config.name.split()[1]} by {config.constants['SPLITS']}")
         for config in found

@@ -3,21 +3,21 @@
 import contextlib
 import dataclasses
 
-from inductor_ext._failure import Refusal
+from inductor_ext._failure import Unsupported
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
 from ..matmul import persistent, pingpong
 from .problem import Problem
 
-NAME = "matmul"
+NAME = "conv1x1"
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     product = problem.as_matmul()
     if product is None:
-        raise Refusal("needs one tap, one group and evenly spaced pixels")
+        raise Unsupported("needs one tap, one group and evenly spaced pixels")
     found = persistent.configs(product, epilogue)
-    with contextlib.suppress(Refusal):  # it asks more of the GPU and the dtype
+    with contextlib.suppress(Unsupported):  # it asks more of the GPU and the dtype
         found += pingpong.configs(product, epilogue)
     return [dataclasses.replace(config, name=f"{NAME} {config.name}", problem=product) for config in found]
