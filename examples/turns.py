@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from inductor_ext.autotune import race
+from inductor_ext.autotune.group_tuner import GroupTuner
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ def _run_beside_others(barrier: Any, task: Callable[[], T]) -> T:
 def _share_the_gpu(lock: Any) -> None:
     global _gpu
     _gpu = lock
-    for owner, name in ((benchmarker, "benchmark_gpu"), (race.Race, "_time")):
+    for owner, name in ((benchmarker, "benchmark_gpu"), (GroupTuner, "time")):
         setattr(owner, name, _in_turn(getattr(owner, name)))
 
 

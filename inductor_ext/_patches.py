@@ -4,14 +4,13 @@ Compile workers import this module, so a name is looked up only when it is used.
 `inductor_ext.testing` are apart from these: they act only inside its functions.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Patch:
             raise ImportError(f"{self.owner} has no {self.name}")
 
     def wrap(self, ours: Callable[..., Any]) -> None:
-        """For good. `ours` gets the function that it replaces as its first argument."""
+        """Replaces the function until the process ends. `ours` gets the original as its first argument."""
         stock = self.stock
 
         @functools.wraps(stock, updated=())
@@ -46,9 +45,22 @@ class Patch:
     def set_on(self, instance: Any, value: Any) -> None:
         setattr(instance, self.name, value)
 
-    def during(self, value: Any, instance: Any = None) -> AbstractContextManager[Any]:
-        """For a block, on the owner or on one instance of it, which need not have the name yet."""
-        return mock.patch.object(instance or pkgutil.resolve_name(self.owner), self.name, value, create=True)
+    def during(self, value: Any, instance: Any = None) -> contextlib.AbstractContextManager[None]:
+        """Sets the name for a `with` block, on the owner or on one instance of it."""
+        return attributes(instance or pkgutil.resolve_name(self.owner), **{self.name: value})
+
+
+@contextlib.contextmanager
+def attributes(target: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes of `target` for a `with` block. Those that it did not hold itself are removed again."""
+    with contextlib.ExitStack() as undo:
+        for name, value in values.items():
+            if name in vars(target):
+                undo.callback(setattr, target, name, vars(target)[name])
+            else:
+                undo.callback(delattr, target, name)
+            setattr(target, name, value)
+        yield
 
 
 _INDUCTOR = "torch._inductor"
@@ -160,6 +172,12 @@ BUNDLED_WINNERS = Patch(
     "_winners",
     "Once any kernel has run, the cache entry keeps only those that have.",
     since=(2, 12),
+)
+
+PREPROCESSING = Patch(
+    f"{_INDUCTOR}.select_algorithm:AlgorithmSelectorCache",
+    "preprocessing_fns",
+    "A filter that keeps only our choices would leave stock's lowering with none.",
 )
 
 # State of single objects that we hand to Inductor.

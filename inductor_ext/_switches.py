@@ -32,11 +32,11 @@ def allows_split_k(dtype: torch.dtype) -> bool:
     return bool(allowed.get(dtype, True))
 
 
-def allows_triton(convolution: bool) -> bool:
-    """By Inductor's own lists of back ends."""
+def allows_backend(backend: str, convolution: bool) -> bool:
+    """Whether "TRITON" or "ATEN" is in Inductor's list of back ends for convolutions, or for matmuls."""
     config = inductor_config
     listed = config.max_autotune_conv_backends if convolution else config.max_autotune_gemm_backends
-    return "TRITON" in (name.strip() for name in listed.upper().split(","))
+    return backend in (name.strip() for name in listed.upper().split(","))
 
 
 def _is_set(name: str) -> bool:
@@ -87,8 +87,8 @@ def not_in_inductors_keys() -> tuple[object, ...]:
     )
 
 
-def of_the_race() -> tuple[object, ...]:
-    """Those that change the vendor's kernel or the rules, and so may change a race's outcome."""
+def of_tuning() -> tuple[object, ...]:
+    """The settings that change which kernel a library runs, and so may change the outcome of tuning."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     return (
         matmul.allow_fp16_reduced_precision_reduction,

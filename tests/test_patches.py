@@ -44,11 +44,24 @@ def test_each_is_used():
 
 def test_nothing_else_is_patched():
     found = {
-        name: re.findall(r"mock\.patch[.\w]*\((?!self,).*|^\w+\.\w+ = .*", inspect.getsource(module), re.M)
+        name: re.findall(r"_patches\.attributes\((?!self,).*|^\w+\.\w+ = .*", inspect.getsource(module), re.M)
         for name, module in MODULES.items()
         if module is not _patches
     }
     assert {name: lines for name, lines in found.items() if lines} == {}
+
+
+def test_only_the_testing_package_uses_mock():
+    assert [name for name, module in MODULES.items() if "unittest" in inspect.getsource(module)] == []
+
+
+def test_attributes_are_put_back_or_removed():
+    target = type("Target", (), {"inherited": 1})()
+    target.own = 2
+    with pytest.raises(KeyError), _patches.attributes(target, own=3, inherited=4, new=5):
+        assert (target.own, target.inherited, target.new) == (3, 4, 5)
+        raise KeyError
+    assert (vars(target), target.inherited) == ({"own": 2}, 1)
 
 
 def test_what_a_subclass_extends_exists():

@@ -11,7 +11,7 @@ from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
 
 from inductor_ext import config
-from inductor_ext.autotune import race, task
+from inductor_ext.autotune import policy, task
 from inductor_ext.autotune.choices import rank
 
 IN_A_GRAPH = 8
@@ -102,7 +102,9 @@ def test_random_problems(seed):
 
     with (
         mock.patch.object(task, "rank", any_config),
-        mock.patch.object(race, "foregone", race.by_estimate),  # or a wrong kernel would just be dropped
+        mock.patch.object(
+            policy, "without_tuning", policy.by_estimate
+        ),  # or a wrong kernel would just be dropped
         inductor_config.patch(layout_optimization=False, pattern_matcher=False),
         forced() as made,
     ):

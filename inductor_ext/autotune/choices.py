@@ -12,11 +12,14 @@ from torch._inductor.select_algorithm import TritonTemplateCaller
 
 from inductor_ext import _target, config
 from inductor_ext._failure import Unsupported
+from inductor_ext._sizes import hint
 from inductor_ext.codegen.template_kernel import TemplateKernel
 from inductor_ext.fusion.group import FusionGroup
 from inductor_ext.problem.partial_sums import fewest_slots
 from inductor_ext.templates.base import Config
 from inductor_ext.templates.heuristics import prologue as prologue_cost
+
+from . import selector
 
 _MODEL_ERROR = 1.5  # a strategy's best is worth timing while its estimate is within this factor of the best
 
@@ -27,13 +30,18 @@ class Choice(TritonTemplateCaller):
     kernel_class: Callable[..., TemplateKernel] = TemplateKernel
 
     def __init__(
-        self, group: FusionGroup, strategy: str, config: Config, with_prologue: bool = False
+        self,
+        group: FusionGroup,
+        strategy: str,
+        config: Config,
+        with_prologue: bool = False,
+        description: str = "",
     ) -> None:
         # All that the base class reads of its benchmark request. We time the kernel with its epilogue.
         launch = types.SimpleNamespace(num_stages=config.stages, num_warps=config.warps)
-        super().__init__(
-            config.name, group.buffer.inputs, group.buffer.layout, self._kernel, config.name, launch
-        )
+        tile = str(tuple(config.constants.get(f"BLOCK_{axis}", 1) for axis in "MKN"))
+        inputs, layout = group.buffer.inputs, group.buffer.layout
+        super().__init__(config.name, inputs, layout, self._kernel, description, launch, {"tile_shape": tile})
         self.group, self.strategy, self.config, self.with_prologue = group, strategy, config, with_prologue
 
     def _kernel(self, output: ir.Buffer, hint_override: Any = None) -> tuple[TemplateKernel, Any]:
@@ -46,6 +54,8 @@ class Choice(TritonTemplateCaller):
     def __str__(self) -> str:
         return self.name
 
+    hash_key = __str__
+
 
 def _suits(config: Config, group: FusionGroup) -> bool:
     if group.epilogue.windows and "cols" in config.masks:
@@ -53,22 +63,39 @@ def _suits(config: Config, group: FusionGroup) -> bool:
     return group.epilogue.suits(config.constants["BLOCK_N"])
 
 
-def _choices(group: FusionGroup, strategy: str, config: Config) -> list[Choice]:
+def _choices(group: FusionGroup, strategy: str, config: Config, context: str) -> list[Choice]:
     """The config as it is, and with the fusion group's prologue inside if it can take that."""
     if group.patterns:
         config = dataclasses.replace(config, name=f"{config.name} with {', '.join(group.patterns)}")
-    raced_or_forced = _target.may_time() or _target.forced()
+    plain = Choice(group, strategy, config, False, _describe(config, context))
+    timed_or_forced = _target.may_time() or _target.forced()
     if not (
         group.prologue
         and config.takes_prologue
-        and (raced_or_forced or prologue_cost.surely_saves(group.prologue, config, group.problem.output))
+        and (timed_or_forced or prologue_cost.surely_saves(group.prologue, config, group.problem.output))
     ):
-        return [Choice(group, strategy, config)]
+        return [plain]
     cycles = config.cycles - prologue_cost.saving(
         group.prologue, config, group.problem.output, group.problem.device
     )
     fused = dataclasses.replace(config, name=f"{config.name} with prologue", cycles=max(cycles, 1))
-    return [Choice(group, strategy, config), Choice(group, f"{strategy} with prologue", fused, True)]
+    return [plain, Choice(group, f"{strategy} with prologue", fused, True, _describe(fused, context))]
+
+
+def _describe(config: Config, context: str) -> str:
+    """For the `AUTOTUNE` table and `autotune_choice_desc_regex`, in the form of Inductor's templates."""
+    values = {
+        **dict(sorted(config.constants.items())),
+        "num_stages": config.stages,
+        "num_warps": config.warps,
+    }
+    return ", ".join([*(f"{name}={value}" for name, value in values.items()), context])
+
+
+def _context(group: FusionGroup) -> str:
+    """The fused ops, and with dynamic sizes the shape bucket."""
+    sizes = "".join(f", {symbol}={hint(symbol)}" for symbol in sorted(group.work.free_symbols, key=str))
+    return f"fused={'+'.join(group.fused(False)) or None}{sizes}"
 
 
 def _shortlist_length(group: FusionGroup) -> int | None:
@@ -78,7 +105,7 @@ def _shortlist_length(group: FusionGroup) -> int | None:
 
 def rank(group: FusionGroup) -> tuple[list[Choice], dict[str, str]]:
     """The choices that the effort allows, and each strategy's reason if it offers none."""
-    choices, refusals = [], {}
+    choices, refusals, context = [], {}, _context(group)
     for strategy in group.pending_op.strategies:
         try:
             offered = strategy.configs(group.problem, group.epilogue)
@@ -93,9 +120,13 @@ def rank(group: FusionGroup) -> tuple[list[Choice], dict[str, str]]:
                 offered = [c for c in offered if 0 < c.slots <= fewest_slots(sums)]
                 if not offered:
                     raise Unsupported("it cannot make the sums, or not in so few slots")
-            choices += [choice for c in offered for choice in _choices(group, strategy.NAME, c)]
+            choices += [choice for c in offered for choice in _choices(group, strategy.NAME, c, context)]
         except Unsupported as refusal:
             refusals[strategy.NAME] = str(refusal)
+    offering = {choice.strategy for choice in choices if not choice.with_prologue}
+    choices = selector.preprocess(choices)
+    for name in sorted(offering - {choice.strategy for choice in choices}):
+        refusals[name] = "Inductor's preprocessing functions or name filters removed its choices"
     choices = [choice for choice in choices if re.search(config._only, choice.name)]
     choices.sort(key=lambda choice: choice.config.cycles)
     leaders: dict[str, Choice] = {}

@@ -6,7 +6,7 @@ from torch._inductor.codegen.wrapper import pexpr
 
 from inductor_ext.report import Decision
 
-from .race import Outcome
+from .outcome import Outcome
 from .task import APART, TuningTask
 
 

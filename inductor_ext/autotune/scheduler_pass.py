@@ -52,10 +52,10 @@ def _decide(
         # An estimate waits for no kernel. So only those that are left at the end are built, all at once.
         choose: _Judge = tune if _target.may_time() else tuning.estimate
         ahead = functools.partial(_likely_merges, patterns, tasks, schedule)
-        _race(list(ops.values()), functools.partial(tune, ahead=ahead) if choose is tune else choose)
+        _tune(list(ops.values()), functools.partial(tune, ahead=ahead) if choose is tune else choose)
         for pattern in patterns:
             merged = _propose(pattern, tasks, schedule)
-            _race(merged, choose)
+            _tune(merged, choose)
             for task in merged:
                 if task.choice:
                     tasks = _adopt(task, tasks)
@@ -72,14 +72,12 @@ def _likely_merges(
     static = [dataclasses.replace(task, notes={}) for task in tasks if task.group and not task.group.dynamic]
     for pattern in patterns:
         buckets = (task.own for task in _propose(pattern, static, schedule.copy()) if task.own)
-        yield from {
-            (h.requests.group.pending_op.summary, h.requests.group.fused(False)): h for h in buckets
-        }.values()
+        yield from {(b.group.pending_op.summary, b.group.fused(False)): b for b in buckets}.values()
 
 
 def _confirm(tasks: Sequence[TuningTask], check: _Judge, schedule: Schedule) -> list[TuningTask]:
     """A merged fusion group whose kernels all fail the check falls apart again."""
-    _race([task for task in reversed(tasks) if task.choice], check)
+    _tune([task for task in reversed(tasks) if task.choice], check)
     confirmed = []
     for task in tasks:
         if task.members and not task.choice:
@@ -90,7 +88,7 @@ def _confirm(tasks: Sequence[TuningTask], check: _Judge, schedule: Schedule) -> 
     return confirmed
 
 
-def _race(tasks: Sequence[TuningTask], judge: _Judge) -> None:
+def _tune(tasks: Sequence[TuningTask], judge: _Judge) -> None:
     equal = _equal(tasks)
     for leader, *_ in equal:
         with leader.attempt():

@@ -15,7 +15,8 @@ from . import dispatch, shape_buckets
 from .benchmark import generate
 from .benchmark.generate import RequestCache
 from .choices import Choice, rank
-from .race import Baseline, Outcome
+from .outcome import Outcome
+from .policy import Baseline
 
 APART = "separate kernels"
 
@@ -36,10 +37,14 @@ class ShapeBucket:
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     """Of the strategies, once the choices are ranked."""
 
+    @property
+    def group(self) -> FusionGroup:
+        return self.requests.group
+
     @functools.cached_property
     def choices(self) -> list[Choice]:
         with assuming(self.sizes):
-            choices, self.refusals = rank(self.requests.group)
+            choices, self.refusals = rank(self.group)
         return choices
 
     @property
@@ -122,7 +127,7 @@ class TuningTask:
         winners = [(shape_buckets.work(group, bucket.sizes), bucket.winner_name) for bucket in buckets]
         branches = [(least, buckets[i].winner) for i, least in dispatch.thresholds(winners).items()]
         if self.members and (lost := next((bucket for bucket in buckets if not bucket.winner), None)):
-            raise Unsupported(lost.outcome.reason if lost.outcome else "it was not raced")
+            raise Unsupported(lost.outcome.reason if lost.outcome else "it was not tuned")
         branching = len(branches) > 1 or (group.condition and branches[0][1])
         self.choice = dispatch.Dispatch(self.own.requests, branches) if branching else branches[0][1]
         self.branches = branches

@@ -17,7 +17,6 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -207,7 +206,7 @@ class TemplateKernel(TileKernel):
         operand, depth = prologue.operand, self.config.constants["BLOCK_K"]
         with (
             self.create_subgraph_body(_PROLOGUE, clear_cse=True),
-            mock.patch.multiple(self, _size=operand.size, _width=depth),
+            _patches.attributes(self, _size=operand.size, _width=depth),
         ):
             if prologue.source and product:
                 ops.store(
@@ -258,7 +257,7 @@ class TemplateKernel(TileKernel):
         self.cse.invalidate(OrderedSet(results))
         first = start - self._width + 1 if masked else start
         self.body.writeline(f"if (left >= {first}) & (left < {start + size[2]}):")
-        with self.body.indent(), mock.patch.multiple(self, _start=start, _size=size, _masked=masked):
+        with self.body.indent(), _patches.attributes(self, _start=start, _size=size, _masked=masked):
             self.body.writeline(f"cols -= {start}")
             yield
             self.codegen_body()

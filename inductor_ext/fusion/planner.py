@@ -29,13 +29,13 @@ def plan(schedule: Schedule, name: str, pending_op: PendingOp) -> FusionGroup:
     Fusion groups must be planned from the last to the first. A kernel that reads two results then goes to the
     later one, and needs neither to be moved.
     """
-    if not _switches.allows_triton(pending_op.convolves):
+    if not _switches.allows_backend("TRITON", pending_op.convolves):
         raise Unsupported("TRITON is not in Inductor's list of back ends for it")
     own = schedule.writer[name]
     node, *attached = own.get_nodes()
     stock_kernel = isinstance(node.node, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TritonTemplateBuffer)
     if name not in node.get_buffer_names() or not stock_kernel or any(n.is_reduction() for n in attached):
-        raise Unsupported("max-autotune chose a kernel that cannot be raced")
+        raise Unsupported("max-autotune chose a kernel that cannot be benchmarked by itself")
     if any(output.get_mutations() for n in attached for output in n.get_outputs()):
         raise Unsupported("max-autotune has fused an update in place into it")
     problem = pending_op.problem(node.node.inputs, node.node)

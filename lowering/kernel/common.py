@@ -1,25 +1,32 @@
 """What the lowerings of ops with templates share."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
 from torch._inductor import ir
+from torch._inductor.select_algorithm import NoValidChoicesError
 
 from inductor_ext import _target
 from inductor_ext._failure import Unsupported
+from inductor_ext.autotune import selector
 from inductor_ext.problem.device import Device
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def untuned_if_forced() -> contextlib.AbstractContextManager[Any]:
-    """Under force, stock's own templates would be tuned only to be thrown away."""
-    return inductor_config.patch(
+def lower_with_stock(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls stock's lowering of an op that our templates may replace. Its kernel is the baseline."""
+    # Under force, stock's own templates would be tuned only to be thrown away.
+    with inductor_config.patch(
         {"max_autotune": False, "max_autotune_gemm": False} if _target.forced() else {}
-    )
+    ):
+        try:
+            return stock(*args, **kwargs)
+        except NoValidChoicesError:  # a user's filter may keep none but our choices
+            with selector.without_preprocessing():
+                return stock(*args, **kwargs)
 
 
 def summary(a: ir.IRNode, b: ir.IRNode) -> str:

@@ -34,8 +34,7 @@ def _lower(stock: Callable[..., Any], x: Any, weight: Any, bias: Any, *options: 
         channels = lowerings[aten.view](bias, [-1] + [1] * (len(weight.get_size()) - 2))
         return lowerings[aten.add](_lower(stock, x, weight, None, *options, **named), channels)
     before = len(V.graph.operations)
-    with common.untuned_if_forced():
-        result = stock(x, weight, bias, *options, **named)
+    result = common.lower_with_stock(stock, x, weight, bias, *options, **named)
     kernels = [
         op for op in V.graph.operations[before:] if isinstance(op, ir.InputsKernel | ir.TemplateBuffer)
     ]

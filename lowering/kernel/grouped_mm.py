@@ -22,8 +22,7 @@ _MOST_GROUPS = 256  # a warp holds all their bounds
 def _lower(stock: Callable[..., Any], a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     if not _target.serves(a.get_device()):
         return stock(a, b, *args, **kwargs)
-    with common.untuned_if_forced():
-        result = stock(a, b, *args, **kwargs)
+    result = common.lower_with_stock(stock, a, b, *args, **kwargs)
     ranks, summary = (len(a.get_size()), len(b.get_size())), common.summary(a, b)
     if ranks == (2, 3):
         pending_op = pending.PendingOp(

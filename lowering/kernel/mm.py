@@ -25,8 +25,7 @@ aten = torch.ops.aten
 def _lower(op: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not _target.serves(args[0].get_device()):
         return stock(*args, **kwargs)
-    with common.untuned_if_forced():
-        result = stock(*args, **kwargs)
+    result = common.lower_with_stock(stock, *args, **kwargs)
     a, b = [arg for arg in args if isinstance(arg, ir.IRNode)][-2:]
     problem = functools.partial(_problem, alpha=kwargs.get("alpha", 1), beta=kwargs.get("beta", 1))
     pending.defer(result, pending.PendingOp(op, common.summary(a, b), "cuBLAS", problem, matmul.STRATEGIES))

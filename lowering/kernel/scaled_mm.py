@@ -30,8 +30,7 @@ _RESULTS = (torch.int32, torch.float32, torch.float16, torch.bfloat16)
 def _lower(op: str, stock: Callable[..., Any], a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     if not _target.serves(a.get_device()):
         return stock(a, b, *args, **kwargs)
-    with common.untuned_if_forced():
-        result = stock(a, b, *args, **kwargs)
+    result = common.lower_with_stock(stock, a, b, *args, **kwargs)
     names = "scale_a", "scale_b", "bias", "scale_result", "out_dtype", "use_fast_accum"
     fast = op == "_int_mm" or bool((dict(zip(names, args, strict=False)) | kwargs).get("use_fast_accum"))
     problem = functools.partial(_problem, fast_accum=fast)

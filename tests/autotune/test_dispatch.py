@@ -12,7 +12,7 @@ from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import _sizes, config
-from inductor_ext.autotune import dispatch, race, shape_buckets
+from inductor_ext.autotune import dispatch, shape_buckets, tuning
 from inductor_ext.autotune.benchmark import tf32
 from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.lowering.kernel import common
@@ -34,14 +34,14 @@ def test_ours_runs_only_between_sizes_at_which_it_won(winners, starts):
 @pytest.fixture
 def by_size(track, monkeypatch):
     """Stock wins up to 8 rows or images, the first choice at 16, and the last choice from there on."""
-    raced, time = [], race.Race._time
+    raced, time = [], tuning.GroupTuner.time
 
-    def scripted(self, names, built):
-        (symbol,) = self._site.work.free_symbols
+    def scripted(self, names):
+        (symbol,) = self.group.work.free_symbols
         raced.append(size := _sizes.hint(symbol))
-        best = self._stock.name if size <= 8 else names[0] if size == 16 else names[-1]
+        best = self.group.stock_name if size <= 8 else names[0] if size == 16 else names[-1]
         track.times = lambda name: Timing(*[50 if name == best else 100] * 2, 10)
-        return time(self, names, built)
+        return time(self, names)
 
     def run(fn, make, sizes, only="tensor_core", bounds=(2, 64)):
         calls = [make(size) for size in sizes]
@@ -56,7 +56,7 @@ def by_size(track, monkeypatch):
         assert_same((got, calls), ([fn(*args) for args in copies], list(map(tuple, copies))))
         return made, code, raced
 
-    monkeypatch.setattr(race.Race, "_time", scripted)
+    monkeypatch.setattr(tuning.GroupTuner, "time", scripted)
     return run
 
 

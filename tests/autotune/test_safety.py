@@ -20,7 +20,7 @@ from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import config, testing
-from inductor_ext.autotune import install, race
+from inductor_ext.autotune import install, tuning
 from inductor_ext.autotune.benchmark import inputs, request
 from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.codegen.inductor_kernels import hints, memory_planning, pdl
@@ -150,7 +150,7 @@ def test_tf32_is_used_only_where_the_vendor_uses_it(track, monkeypatch, rounds, 
     monkeypatch.setattr(common, "takes_tf32", lambda *_: True)
     monkeypatch.setattr(extern_kernels, "mm", vendor)
     monkeypatch.setattr(
-        race.Race, "__init__", lambda self, rivals, choices, rival: seen.extend(choices) or 1 / 0
+        tuning.GroupTuner, "__init__", lambda self, key, requests, choices, *_: seen.extend(choices) or 1 / 0
     )
     seen = []
     with config.patch(mode="auto", effort="quick", _only=""):

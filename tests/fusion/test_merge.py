@@ -10,7 +10,7 @@ from helpers.track import sabotage
 
 from inductor_ext import config
 from inductor_ext._failure import Unsupported
-from inductor_ext.autotune import race
+from inductor_ext.autotune import tuning
 from inductor_ext.autotune.benchmark import precompile
 from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.autotune.task import APART
@@ -94,9 +94,9 @@ def test_each_op_of_a_merged_site_keeps_the_reasons_for_rewrites_that_it_lost(tr
 
 
 def test_without_timing_only_the_merged_kernel_is_built(track, monkeypatch):
-    started, start, races, run_race = set(), precompile.Built.start, [], race.Race.run
+    started, start, races, run_race = set(), precompile.Built.start, [], tuning.GroupTuner.run
     monkeypatch.setattr(precompile.Built, "start", lambda self, new: (started.update(new), start(self, new)))
-    monkeypatch.setattr(race.Race, "run", lambda *args: races.append(1) or run_race(*args))
+    monkeypatch.setattr(tuning.GroupTuner, "run", lambda *args: races.append(1) or run_race(*args))
     assert "with gated_mlp" in run(mode="force", effort="none")[1].winner
     assert (len(started), len(races)) == (2, 1)  # ours, and stock's pointwise kernel
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
 from inductor_ext import _compat, _target, config, testing
-from inductor_ext.autotune import cache, race, tuning
+from inductor_ext.autotune import cache, tuning
 from inductor_ext.autotune.benchmark import tf32, verify
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -142,24 +142,25 @@ def verify_every_config(fn, *args, only=""):
     """
     verdicts = {}
 
-    class Everyone(race.Race):
+    class Everyone(tuning.GroupTuner):
         def __init__(self, *args):
             super().__init__(*args)
-            self._all = [name for name in self._choices if only in name]
+            self._all = [name for name in self.choices if only in name]
 
         @property
         def sources(self):  # untimed, they would be built one by one
-            return super().sources + [source for name in self._all for source in self._ours(name).sources]
+            return super().sources + [source for name in self._all for source in self.request(name).sources]
 
-        def run(self, built):
+        def run(self):
             for name in self._all:
-                assert not built.failure(self._ours(name).sources), name
-                verdicts[name] = verify.Check.of(self._site, self._ours(name), self._stock).passes(built)
-            return super().run(built)
+                assert self.build(name), name
+                check = verify.Check.of(self.group, self.request(name), self.requests.stock)
+                verdicts[name] = check.passes(self.built)
+            return super().run()
 
     with (
         mock.patch.object(tf32, "_vendor_rounds", lambda group: True),
-        mock.patch.object(tuning, "Race", Everyone),
+        mock.patch.object(tuning, "GroupTuner", Everyone),
         forced(),
         config.patch(effort="full"),
         mock.patch.object(cache, "recall", lambda *_: None),

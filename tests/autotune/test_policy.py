@@ -11,7 +11,7 @@ from helpers.track import STOCK
 from torch._inductor import config as inductor_config
 
 from inductor_ext import _target, config, testing
-from inductor_ext.autotune import progress, race
+from inductor_ext.autotune import progress, tuning
 from inductor_ext.autotune.benchmark import precompile, timer
 from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.fusion import planner
@@ -140,7 +140,7 @@ def test_without_timing_one_kernel_is_built_and_checked(track, monkeypatch, requ
 )
 def test_nothing_is_tuned_where_no_win_is_possible(monkeypatch, fn, sizes, dtype, reason):
     monkeypatch.setattr(_target, "may_time", lambda: True)
-    monkeypatch.setattr(race.Race, "__init__", lambda *_: 1 / 0)
+    monkeypatch.setattr(tuning.GroupTuner, "__init__", lambda *_: 1 / 0)
     m, k, n = sizes
     with config.patch(effort="quick"), decisions() as made:
         testing.generated_code(fn, meta(m, k, dtype=dtype), meta(k, n, dtype=dtype))
@@ -156,7 +156,7 @@ def test_only_long_tuning_on_a_terminal_shows_progress(track, monkeypatch, termi
     monkeypatch.setattr(progress, "_PATIENCE", patience)
     track.run()
     text = screen.getvalue()
-    assert ("inductor_ext: racing [" in text and text.endswith("\r\x1b[K")) if shown else text == ""
+    assert ("inductor_ext: timing [" in text and text.endswith("\r\x1b[K")) if shown else text == ""
 
 
 def test_a_site_that_writes_into_an_input(track):
