@@ -1,14 +1,16 @@
-"""Our part of Inductor's caches: the stamp in its keys, and small JSON files in its directory."""
+"""Our part of Inductor's caches: the stamp in its keys, and JSON entries in its local and remote stores."""
 
 import functools
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch._inductor import config as inductor_config
 from torch._inductor.codecache import write_atomic
+from torch._inductor.remote_cache import create_cache
 from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
@@ -46,24 +48,48 @@ def _name(kind: str, key: str) -> str:
 
 
 def read(kind: str, key: str) -> Any:
-    """What `write` stored, or None. A damaged entry counts as a miss."""
+    """What `write` stored, here or on another machine, or None. A damaged entry counts as a miss."""
     if inductor_config.force_disable_caches:
         return None
-    try:
-        entry = json.loads(Path(cache_dir(), _name(kind, key)).read_text())
-        if entry != _entry(key, entry["value"]):
-            return None
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-    _offer(kind, key, entry)
-    return entry["value"]
+    if entry := _intact(key, lambda: json.loads(Path(cache_dir(), _name(kind, key)).read_text())):
+        _offer(kind, key, entry)
+    elif entry := _intact(key, lambda: (remote := _remote()) and remote.get(_name(kind, key))):
+        _write_locally(kind, key, entry)
+    return entry and entry["value"]
 
 
 def write(kind: str, key: str, value: Any) -> None:
-    """A reader sees the old entry or the new one, whatever becomes of this process or of the disk."""
+    """Stores a value that JSON can hold. A failure costs only that the value is computed again."""
     if inductor_config.force_disable_caches:
         return
     entry = _entry(key, value)
+    _write_locally(kind, key, entry)
+    try:
+        if remote := _remote():
+            remote.put(_name(kind, key), entry)
+    except Exception as error:  # the errors of whichever client the user has plugged in
+        log.info("could not send %s to the remote cache: %s", _name(kind, key), error)
+
+
+def _remote() -> Any:
+    """Inductor's remote autotune cache, if it is on."""
+    if not inductor_config.autotune_remote_cache:
+        return None
+    return create_cache("inductor_ext", False, "FbRemoteAutotuneCache", "RemoteAutotuneCache")
+
+
+def _intact(key: str, load: Callable[[], Any]) -> dict[str, Any] | None:
+    """The entry that `load` gives, unless it fails or the checksum is wrong."""
+    try:
+        entry = load()
+        return entry if entry and entry == _entry(key, entry["value"]) else None
+    except Exception as error:
+        log.debug("no entry for %s: %s", key, error)
+        return None
+
+
+def _write_locally(kind: str, key: str, entry: dict[str, Any]) -> None:
+    """A reader sees the old entry or the new one, whatever becomes of this process or of the disk."""
     _offer(kind, key, entry)
     try:
         write_atomic(str(Path(cache_dir(), _name(kind, key))), json.dumps(entry), make_dirs=True)
@@ -76,5 +102,5 @@ def _entry(key: str, value: Any) -> dict[str, Any]:
 
 
 def _offer(kind: str, key: str, entry: dict[str, Any]) -> None:
-    """To `save_cache_artifacts`. Stock's kind of artifact is any JSON file, and loads without our import."""
+    """Adds the entry to `save_cache_artifacts`, as a kind of artifact that loads without our import."""
     CacheArtifactManager.record_artifact(AutotuneCacheArtifact.type(), _name(kind, key), entry)
