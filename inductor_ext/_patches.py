@@ -96,6 +96,11 @@ BEFORE_TRACING = Patch(
     "_recursive_pre_grad_passes",
     "`pre_grad_custom_pass` is one slot, which users overwrite, and cannot tell a graph from a subgraph.",
 )
+COMPILE_GRAPH = Patch(
+    f"{_INDUCTOR}.compile_fx",
+    "fx_codegen_and_compile",
+    "Nothing marks where the work on one graph starts and ends.",
+)
 AFTER_TRACING = Patch(
     f"{_INDUCTOR}.compile_fx", "_recursive_post_grad_passes", "A pattern cannot tell a graph from a subgraph."
 )

@@ -18,9 +18,9 @@ from torch._inductor.pattern_matcher import (
 )
 from torch.fx import GraphModule
 
-from . import _cache, _patches, _stage, lowering
+from . import _cache, _patches, _record, _stage, lowering
 from ._failure import falling_back
-from .autotune import record, scheduler_pass
+from .autotune import scheduler_pass
 from .codegen.inductor_kernels import hints, memory_planning, pdl
 from .fusion.patterns import PATTERNS
 from .lowering.fallback import guarded
@@ -115,7 +115,12 @@ def _guarded(change: Callable[..., None]) -> Callable[..., None]:
 
 
 def _mark_the_compile(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    with _stage.inductor_compile():
+    with _stage.inductor_compile(), _record.for_dynamos_graph():
+        return stock(*args, **kwargs)
+
+
+def _collect_the_rows(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    with _record.for_a_graph():
         return stock(*args, **kwargs)
 
 
@@ -162,24 +167,23 @@ def _correct_the_peak_estimate(stock: Stock, wrapper: Any, *args: Any, **kwargs:
     stock(wrapper, *args, **kwargs)
 
 
-def _attach_the_decisions(
-    stock: Stock, compiled: Any, call: Any, graph: Any, *args: Any, **kwargs: Any
-) -> None:
-    stock(compiled, call, graph, *args, **kwargs)
+def _attach_the_decisions(stock: Stock, compiled: Any, *args: Any, **kwargs: Any) -> None:
+    stock(compiled, *args, **kwargs)
     with falling_back("storing the report"):
-        record.attach(compiled, graph)
+        _record.attach(compiled)
 
 
 def _republish_the_decisions(stock: Stock, compiled: Any, *args: Any, **kwargs: Any) -> Any:
     path = stock(compiled, *args, **kwargs)
     with falling_back("loading the report"):
-        record.republish(compiled)
+        _record.republish(compiled)
     return path
 
 
 _HOOKS: dict[_patches.Patch, Callable[..., Any]] = {
     _patches.COMPILE: _mark_the_compile,
     _patches.BEFORE_TRACING: _rewrite_before_tracing,
+    _patches.COMPILE_GRAPH: _collect_the_rows,
     _patches.AFTER_TRACING: _expand_after_tracing,
     _patches.AFTER_FUSION: _select_after_fusion,
     _patches.KERNEL_TEXT: _amend_stocks_kernel,

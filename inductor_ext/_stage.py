@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch.fx import Graph
 
 _in_inductor = contextvars.ContextVar("in_inductor", default=False)
+_standalone = contextvars.ContextVar("standalone", default=False)
 _outermost: contextvars.ContextVar[Graph | None] = contextvars.ContextVar("outermost", default=None)
 
 
@@ -23,6 +24,20 @@ def inductor_compile() -> Iterator[None]:
 def in_inductor() -> bool:
     """The dispatcher and the table of decompositions also serve `make_fx`, export and other back ends."""
     return _in_inductor.get()
+
+
+@contextlib.contextmanager
+def standalone() -> Iterator[None]:
+    """For compiling a region by itself, in the middle of another compile. None of our optimisations acts."""
+    token = _standalone.set(True)
+    try:
+        yield
+    finally:
+        _standalone.reset(token)
+
+
+def in_standalone() -> bool:
+    return _standalone.get()
 
 
 @contextlib.contextmanager

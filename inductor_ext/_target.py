@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch._inductor import config as inductor_config
 
-from . import _startup, _switches, config
+from . import _optimisations, _stage, _startup, _switches, config
 
 
 class Target(enum.Enum):
@@ -31,20 +31,27 @@ def compiling_for(target: Target) -> Iterator[None]:
 
 def serves(device: torch.device) -> bool:
     """Whether ops on this device get our lowerings. Everything else compiles as in stock."""
-    if config.mode == "off" or _startup.why_off:
+    if config.mode == "off" or _startup.why_off or _stage.in_standalone():
         return False
     if device.type == "cpu":
         return current is Target.INTERPRETER
     return device.type == "cuda" and inductor_config.cuda_backend == "triton"
 
 
-def takes_rules(device: torch.device) -> bool:
-    """Whether the changes that are not raced apply. Most change the last bits, and some depend on sizes."""
-    return serves(device) and not (_switches.eager_bits() or _switches.batch_invariant())
+def enabled(name: str) -> bool:
+    """Whether the user has left this optimisation on."""
+    assert name in _optimisations.NAMES, name
+    return name not in config.disable
 
 
-def may_approximate(device: torch.device) -> bool:
-    return serves(device) and not _switches.exact_pointwise()
+def may_rewrite(name: str, device: torch.device) -> bool:
+    """Whether this region or rule may apply. Most change the last bits, and some depend on sizes."""
+    return enabled(name) and serves(device) and not (_switches.eager_bits() or _switches.batch_invariant())
+
+
+def may_approximate(name: str, device: torch.device) -> bool:
+    """Whether the pointwise lowering of this name may take the place of stock's exact code."""
+    return enabled(name) and serves(device) and not _switches.exact_pointwise()
 
 
 def forced() -> bool:

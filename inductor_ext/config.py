@@ -7,27 +7,40 @@ import types as _types
 import typing as _t
 import warnings as _warnings
 
-__all__ = ["effort", "mode", "patch"]
+from ._optimisations import NAMES as _NAMES
 
+__all__ = ["disable", "effort", "mode", "patch"]
+
+_PUBLIC = ("mode", "effort", "disable")
 _VALID = {"mode": ("auto", "off", "force"), "effort": ("none", "quick", "full")}
 
 
 def _checked(name: str, value: _t.Any, source: str) -> _t.Any:
+    """The value in the form in which it is kept. `source` names the setting in an error."""
     if name in _VALID and value not in _VALID[name]:
         raise ValueError(f"{source} must be one of {', '.join(map(repr, _VALID[name]))}, not {value!r}")
-    return value
+    return _optimisations(value, source) if name == "disable" else value
 
 
-def _from_environment(name: str, default: str) -> str:
+def _optimisations(value: _t.Any, source: str) -> tuple[str, ...]:
+    if not isinstance(value, _t.Iterable):
+        raise ValueError(f"{source} must be names of optimisations, in a string or a list, not {value!r}")
+    names = value.replace(",", " ").split() if isinstance(value, str) else list(value)
+    if unknown := [name for name in names if name not in _NAMES]:
+        raise ValueError(f"{source}: no optimisation is named {unknown[0]!r}; there are {', '.join(_NAMES)}")
+    return tuple(sorted(set(names)))
+
+
+def _from_environment(name: str, default: str) -> _t.Any:
     variable = f"INDUCTOR_EXT_{name.upper()}"
     return _checked(name, _os.environ.get(variable, "").strip().lower() or default, variable)
 
 
 def _warn_of_unknown_variables() -> None:
-    known = [f"INDUCTOR_EXT_{name.upper()}" for name in _VALID]
+    known = [f"INDUCTOR_EXT_{name.upper()}" for name in _PUBLIC]
     for variable in _os.environ:
         if variable.upper().startswith("INDUCTOR_EXT_") and variable not in known:
-            _warnings.warn(f"{variable} is not a setting; there are {' and '.join(known)}", stacklevel=1)
+            _warnings.warn(f"{variable} is not a setting; there are {', '.join(known)}", stacklevel=1)
 
 
 _warn_of_unknown_variables()
@@ -38,15 +51,18 @@ mode: str = _from_environment("mode", "auto")
 #: "none": choose by the cost model alone. "quick": time its best few. "full": time every candidate.
 effort: str = _from_environment("effort", "quick")
 
+#: The optimisations that are switched off. Takes a list of names, or a string of them with commas between.
+disable: _t.Iterable[str] = _from_environment("disable", "")
+
 # Private, for tests and tuning: a regular expression that a candidate's name must match.
 _only: str = ""
 
-_SETTINGS = ("mode", "effort", "_only")
+_SETTINGS = (*_PUBLIC, "_only")
 
 
 def _require_setting(name: str) -> None:
     if name not in _SETTINGS:
-        raise AttributeError(f"inductor_ext.config has no setting {name!r}; it has {' and '.join(_VALID)}")
+        raise AttributeError(f"inductor_ext.config has no setting {name!r}; it has {', '.join(_PUBLIC)}")
 
 
 @_contextlib.contextmanager

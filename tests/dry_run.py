@@ -23,6 +23,7 @@ from torch._inductor.triton_bundler import TritonBundler
 
 import inductor_ext
 from inductor_ext import config
+from inductor_ext.lowering.layout import upsample
 from inductor_ext.templates import _ptx
 
 # One that builds descriptors in scratch memory, and one that is launched early.
@@ -100,6 +101,16 @@ def saved_module(driver, path):
     with inductor_config.patch(compile_threads=1):
         module = PyCodeCache.load(path.read_text())
     return launches(driver, lambda: module.call(programs.operands(programs.WIDE)))
+
+
+def region(driver, artifacts):
+    """The row of a region that is compiled by itself, timed and verified, in the middle of a compile."""
+    with mock.patch.object(upsample, "_LARGE", 1), config.patch(mode="force"):
+        compile_for_the_gpu(
+            lambda x: F.interpolate(x, (16, 16), mode="bilinear"), torch.zeros(2, 8, 8, 8).half()
+        )
+    (row,) = json.loads(inductor_ext.report().to_json())["rewrites"]
+    return {"row": row, "kernels": len({launch.binary.cubin for launch in driver.launches})}
 
 
 def tritons_launcher(driver, artifacts):

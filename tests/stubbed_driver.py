@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import re
 import types
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime import _allocation
 
 from inductor_ext import _compat
+from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.benchmark import generate, inputs, verify
 from inductor_ext.problem.device import MODELS
 from inductor_ext.templates import launch
@@ -195,6 +197,8 @@ def stubbed():
             mock.patch.object(launch, "_allocate", empty),
             mock.patch.object(triton, "set_allocator", _set_cpu_allocator),
             mock.patch.object(generate, "Block", _on_the_cpu),
+            mock.patch.object(region_tuner, "Block", _on_the_cpu),
+            mock.patch.object(region_tuner.RegionTuner, "verify", _silent(region_tuner.RegionTuner.verify)),
             *(
                 mock.patch.object(verify.Check, name, _passing(getattr(verify.Check, name)))
                 for name in ("_agrees_on_exact_sums", "_is_accurate")
@@ -209,6 +213,15 @@ def stubbed():
 def _passing(check):
     """Nothing is computed, so a comparison would fail."""
     return lambda *args: check(*args) or True
+
+
+def _silent(verify):
+    def run(*args):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            verify(*args)
+
+    return run
 
 
 def _set_cpu_allocator(allocate):

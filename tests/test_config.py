@@ -36,7 +36,7 @@ def test_a_bad_value_lists_the_good_ones_and_changes_nothing():
 
 
 def test_a_misspelt_name():
-    with pytest.raises(AttributeError, match="no setting 'efort'; it has mode and effort"):
+    with pytest.raises(AttributeError, match="no setting 'efort'; it has mode, effort, disable"):
         config.efort = "full"
 
 
@@ -47,7 +47,5 @@ def test_the_environment_sets_the_defaults():
 
 def test_a_misspelt_variable_lists_the_real_ones(monkeypatch):
     monkeypatch.setenv("INDUCTOR_EXT_MOED", "off")
-    with pytest.warns(
-        UserWarning, match="MOED is not a setting; .* INDUCTOR_EXT_MODE and INDUCTOR_EXT_EFFORT"
-    ):
+    with pytest.warns(UserWarning, match="MOED is not a setting; .* INDUCTOR_EXT_MODE, INDUCTOR_EXT_EFFORT"):
         config._warn_of_unknown_variables()

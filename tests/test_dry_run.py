@@ -40,8 +40,10 @@ def test_a_race_and_its_cache_artifacts(tmp_path):
     assert loaded["calls"] == race["calls"]
 
 
-def test_the_other_launchers(tmp_path):
-    seen = dry_run(tmp_path, "tritons_launcher", "cpp_wrapper", "profiling", tmp_path / "unused")
+def test_a_region_and_the_other_launchers(tmp_path):
+    seen = dry_run(tmp_path, "region", "tritons_launcher", "cpp_wrapper", "profiling", tmp_path / "unused")
+    assert list(seen["region"]["row"]["times"]) == ["stock", "upsample"]
+    assert seen["region"]["row"]["ours"] and seen["region"]["kernels"] >= 2
     assert_runs_on_any_thread(seen["tritons_launcher"], "triton")
     assert seen["profiling"] and all(seen["profiling"])
 

@@ -57,7 +57,23 @@ count  op     problem            winner         fused  us   margin  source      
 def test_json():
     exported = json.loads(REPORT.to_json())
     assert (exported["saved_us"], exported["tuning_seconds"]) == (2.0, 1.4)
-    assert exported["decisions"][0] == {**vars(WON), "fused": ["gelu"]}
+    assert exported["decisions"][0] == {**vars(WON), "fused": ["gelu"], "optimisations": []}
+
+
+def test_rewrites_are_in_the_table_and_the_totals_but_not_among_the_decisions():
+    timed = Decision("mean", "8x8 float16", "pooling", True, "4.00x stock", times={"pooling": 1}, margin=4)
+    report = Report([WON], [timed, Decision("cat", "8x16 float16", "cat", True, "by rule")])
+    assert list(report) == [WON]
+    assert [row["winner"] for row in json.loads(report.to_json())["rewrites"]] == ["pooling", "cat"]
+    assert_expected_inline(
+        str(report),
+        """\
+count  op     problem            winner         fused  us   margin  source          why
+1      addmm  64x48x32 bfloat16  simple 8x8x16  gelu   2.0  1.50x   fc at net.py:3  1.50x cuBLAS
+1      mean   8x8 float16        pooling        -      1.0  4.00x   -               4.00x stock
+1      cat    8x16 float16       cat            -      -    -       -               by rule
+1 of 1 ops run our kernels, with 2 rewrites (1 not timed), saving 4.0 us a call. Tuning took 0.7 s.""",
+    )
 
 
 class Net(torch.nn.Module):

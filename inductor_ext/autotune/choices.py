@@ -108,6 +108,8 @@ def rank(group: FusionGroup) -> tuple[list[Choice], dict[str, str]]:
     choices, refusals, context = [], {}, _context(group)
     for strategy in group.pending_op.strategies:
         try:
+            if not _target.enabled(strategy.NAME):
+                raise Unsupported("config.disable switches it off")
             offered = strategy.configs(group.problem, group.epilogue)
             if not offered:
                 raise Unsupported("no tile fits in shared memory")

@@ -49,7 +49,17 @@ def _own(task: TuningTask) -> Decision:
         source=task.pending_op.source,
         margin=round(times[stock] / ours, 3) if ours else None,
         by_size=_by_size(task),
+        optimisations=_optimisations(task),
     )
+
+
+def _optimisations(task: TuningTask) -> tuple[str, ...]:
+    """The strategies and fusions of the kernels that run, at any size."""
+    names: list[str] = []
+    for choice in (choice for _, choice in task.branches if choice):
+        names += [choice.strategy.split()[0], *choice.group.patterns]
+        names += ["prologue"] * choice.with_prologue + ["pdl"] * choice.config.pdl
+    return tuple(dict.fromkeys(names))
 
 
 def _outcome(task: TuningTask) -> Outcome:

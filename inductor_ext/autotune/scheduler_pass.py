@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
-from inductor_ext import _compat, _switches, _target
+from inductor_ext import _compat, _record, _switches, _target
 from inductor_ext._failure import Unsupported
 from inductor_ext.fusion import merge, pending, planner
 from inductor_ext.fusion.schedule import Schedule
 
-from . import cache, install, record, reporting, shape_buckets, tuning
+from . import cache, install, reporting, shape_buckets, tuning
 from .benchmark import tf32
 from .benchmark.generate import RequestCache
 from .benchmark.precompile import Built
@@ -38,14 +38,14 @@ def run(scheduler: Scheduler, patterns: Sequence[merge.FusionPattern]) -> None:
         made = {id(op): decision for task in ops.values() for op, decision in reporting.of(task)}
     share = round((time.perf_counter() - start) / max(len(ops), 1), 3)
     timed = (dataclasses.replace(made[id(op)], tuning_seconds=share) for op in ops.values())
-    record.publish([*noted.decisions, *timed])
+    _record.decisions([*noted.decisions, *timed])
 
 
 def _decide(
     scheduler: Scheduler, ops: Mapping[str, TuningTask], patterns: Sequence[merge.FusionPattern]
 ) -> list[TuningTask]:
     """Each op, then each rewrite in turn. Leaves the scheduler as it is, so that all of this can fail."""
-    schedule = Schedule(scheduler)
+    schedule, patterns = Schedule(scheduler), [it for it in patterns if _target.enabled(it.NAME)]
     tasks = _plan(scheduler, schedule, ops)
     with Progress() as progress:
         tune = functools.partial(tuning.decide, built=Built(), progress=progress)

@@ -1,8 +1,6 @@
-"""What the report calls an op's place in the model, and the pointwise code in a kernel."""
+"""Names the ops that the pointwise code of a kernel came from, for the report."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch._inductor import ir
@@ -15,18 +13,6 @@ aten = torch.ops.aten
 
 _HIDDEN = {"_unsafe_view", "convert_element_type", "_to_copy"}
 _PLAINER = {"_native_batch_norm_legit_no_training": "batch_norm"}
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
-_TORCH = Path(torch.__file__).parent
-
-
-def current_source() -> str:
-    """The module, and the innermost line outside PyTorch, of the op that is being lowered."""
-    meta = getattr(V.graph.current_node, "meta", {})
-    modules = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
-    paths = [re.sub(r"^[LG]\['\w+'\]\.?|_modules\['|'\]", "", path) for path, _ in modules.values()]
-    frames = [(Path(file), line) for file, line in _FRAME.findall(meta.get("stack_trace") or "")]
-    lines = [f"{file.name}:{line}" for file, line in frames if not file.is_relative_to(_TORCH)]
-    return " at ".join(filter(None, paths[-1:] + lines[-1:]))
 
 
 def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode | None = None) -> tuple[str, ...]:

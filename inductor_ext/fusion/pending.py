@@ -8,14 +8,17 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
+from inductor_ext import _describe
 from inductor_ext.problem.base import Problem
 from inductor_ext.report import Decision
 from inductor_ext.templates.base import Strategy
 
-from .origins import current_source
-
 #: From a kernel's operands and output, once their strides are final. May raise `Unsupported`.
 ProblemFactory = Callable[[Sequence[ir.IRNode], ir.Buffer], Problem]
+
+
+def _current_source() -> str:
+    return _describe.source(V.graph.current_node)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,7 @@ class PendingOp:
     """The library that stock calls."""
     problem: ProblemFactory
     strategies: Sequence[Strategy]
-    source: str = dataclasses.field(default_factory=current_source)
+    source: str = dataclasses.field(default_factory=_current_source)
 
     @property
     def convolves(self) -> bool:
@@ -94,5 +97,5 @@ def defer(result: Any, pending_op: PendingOp) -> None:
 
 
 def leave_to_stock(op: str, summary: str, reason: str) -> None:
-    decision = Decision(op, summary, winner="stock", ours=False, reason=reason, source=current_source())
+    decision = Decision(op, summary, winner="stock", ours=False, reason=reason, source=_current_source())
     _current().decisions.append(decision)

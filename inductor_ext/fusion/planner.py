@@ -8,7 +8,7 @@ from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_ext import _switches
+from inductor_ext import _switches, _target
 from inductor_ext._failure import Unsupported
 from inductor_ext.problem.base import Problem
 from inductor_ext.problem.epilogue import Epilogue
@@ -59,6 +59,7 @@ def with_prologue(schedule: Schedule, group: FusionGroup) -> FusionGroup:
     operand = group.problem.computable
     if (
         not operand
+        or not _target.enabled("prologue")
         or group.dynamic
         or group.node.is_template()
         or operand.buffer == group.problem.weights.buffer

@@ -13,7 +13,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from inductor_ext import _compat, _patches, _target
+from inductor_ext import _compat, _patches, _record, _target
 from inductor_ext.fusion import pending
 from inductor_ext.problem.tensor import Tensor
 from inductor_ext.templates import conv
@@ -43,7 +43,7 @@ class _Half(ir.ExternKernelAlloc):
 
 
 def _lower(stock: Callable[..., Any], grad: Any, x: Any, weight: Any, bias_sizes: Any, *options: Any) -> Any:
-    if not _target.serves(x.get_device()):
+    if not (_target.enabled("split_gradients") and _target.serves(x.get_device())):
         return stock(grad, x, weight, bias_sizes, *options)
     results = _compat.one_call_for_both_gradients(stock)(grad, x, weight, bias_sizes, *options)
     geometry, results = geometry_of(weight, *options[:-1]), list(results)
@@ -52,6 +52,7 @@ def _lower(stock: Callable[..., Any], grad: Any, x: Any, weight: Any, bias_sizes
     if reason := _why_left_whole(list(outputs.values())):
         pending.leave_to_stock("convolution_backward", words, reason)
         return results
+    _record.rule("split_gradients")
     for which, output in outputs.items():
         half = _Half(
             output.get_layout(),

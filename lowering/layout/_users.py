@@ -16,11 +16,13 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MOST_BETWEEN = 24  # nodes on the way to the next convolution
 
 
-def node_of(op: Any, result: Any) -> Node | None:
-    """The graph's node, unless another op's lowering has called that of `op`, or the device is not ours."""
+def node_for(name: str, op: Any, result: Any) -> Node | None:
+    """The node being lowered, if it calls `op` itself and the optimisation `name` may apply to `result`."""
     node = V.graph.current_node
     ours = (
-        isinstance(result, ir.TensorBox) and result.get_device() and _target.takes_rules(result.get_device())
+        isinstance(result, ir.TensorBox)
+        and result.get_device()
+        and _target.may_rewrite(name, result.get_device())
     )
     return node if ours and getattr(node, "target", None) is op else None
 
@@ -73,8 +75,13 @@ def _is_pointwise(node: Node) -> bool:
 
 def ends_in_channels_last(node: Node) -> bool:
     """Whether a channels-last convolution reads it as it is, or as a part of a concatenation."""
-    return V.graph.layout_opt and any(
-        ends_in_channels_last(user) if user.target is torch.ops.aten.cat.default else _convolves(user, node)
+    return V.graph.layout_opt and is_convolved(node)
+
+
+def is_convolved(node: Node) -> bool:
+    """Whether a convolution reads it as it is, or as a part of a concatenation."""
+    return any(
+        is_convolved(user) if user.target is torch.ops.aten.cat.default else _convolves(user, node)
         for user in node.users
     )
 

@@ -13,6 +13,7 @@ from torch._inductor.lowering import clone
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from inductor_ext import _record
 from inductor_ext.fusion import pending
 
 from . import _users
@@ -24,9 +25,10 @@ _LARGE = 1 << 22  # elements, from which a launch for each branch costs less tha
 
 
 def _lower(stock: Callable[..., Any], inputs: Sequence[ir.TensorBox], dim: int = 0) -> Any:
-    node = _users.node_of(_CAT, inputs[0])
+    node = _users.node_for("cat", _CAT, inputs[0])
     if not (node and dim in (1, -3) and _users.ends_in_channels_last(node) and _suit(inputs)):
         return stock(inputs, dim)
+    _record.rule("cat")
     # A branch that has other readers keeps a dense buffer for them.
     return _joined(
         [x if len(its.users) == 1 else clone(x) for x, its in zip(inputs, node.args[0], strict=True)]

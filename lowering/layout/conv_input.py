@@ -6,7 +6,7 @@ import sympy
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from inductor_ext import _target
+from inductor_ext import _record, _target
 from inductor_ext.fusion import pending
 
 _MOST_BETWEEN = 3  # pointwise buffers after a reduction
@@ -16,11 +16,12 @@ def transpose_apart(x: ir.IRNode) -> None:
     """Stock would fuse the making of a row into a norm along it, which then stores each element by itself."""
     _, _, height, length = x.get_size()
     if (
-        _target.takes_rules(x.get_device())
+        _target.may_rewrite("conv_input", x.get_device())
         and height == 1 != length
         and x.get_stride()[1] == 1
         and _follows_a_sum(x.get_name(), length, _MOST_BETWEEN)
     ):
+        _record.rule("conv_input")
         pending.keep_apart(x.get_name())
 
 

@@ -8,6 +8,7 @@ Ours is slower if either side has its channels first, and the layouts are known 
 So it is kept whole until then, and either decomposition is traced and lowered in its place.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext import _target
+from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.problem.dtypes import HALVES
 
 from . import _users
@@ -39,7 +42,12 @@ def _rows_in_a_run(size: Sequence[int]) -> int:
 
 def _suits(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> bool:
     """A graph with gradients needs the parts early, to choose which of them to save."""
-    if not _target.takes_rules(x.device) or torch.is_grad_enabled() or x.dtype not in HALVES or x.dim() != 4:
+    if (
+        not _target.may_rewrite("group_norm", x.device)
+        or torch.is_grad_enabled()
+        or x.dtype not in HALVES
+        or x.dim() != 4
+    ):
         return False
     return (
         all(isinstance(size, int | float) for size in (*x.shape, *sizes))
@@ -83,10 +91,30 @@ def _reads_channels_last(x: ir.TensorBox) -> bool:
     return bool(whole) and all(innermost(buffer) == 1 for buffer in whole)
 
 
+def _region(node: torch.fx.Node, examples: Sequence[Any], sizes: Sequence[Any]) -> Region:
+    """The op with channels last on both sides. `examples` are those of x, weight and bias."""
+    x, *parameters = examples
+
+    def run(decompose: Callable[..., Any], x: torch.Tensor, *given: torch.Tensor) -> torch.Tensor:
+        present = iter(given)
+        weight, bias = (None if parameter is None else next(present) for parameter in parameters)
+        return decompose(x, weight, bias, *sizes)[0].contiguous(memory_format=torch.channels_last)
+
+    return Region(
+        node,
+        [x.contiguous(memory_format=torch.channels_last), *(it for it in parameters if it is not None)],
+        functools.partial(run, decomposition_table[_OP]),
+        [Candidate("group_norm", functools.partial(run, _by_runs))],
+        arguments=(sizes, [parameter is None for parameter in parameters]),
+    )
+
+
 def _lower(stock: Callable[..., Any], x: ir.TensorBox, weight: Any, bias: Any, *sizes: Any) -> Any:
-    suits = _reads_channels_last(x) and _users.feeds_channels_last(V.graph.current_node)
-    decompose = _by_runs if suits else decomposition_table[_OP]
-    examples = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], V.graph.current_node.args[:3])
+    own = V.graph.current_node
+    examples = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], own.args[:3])
+    suits = _reads_channels_last(x) and _users.feeds_channels_last(own)
+    wins = suits and region_tuner.choose(_region(own, examples, sizes))
+    decompose = _by_runs if wins else decomposition_table[_OP]
     with V.fake_mode:
         parts = make_fx(lambda *tensors: decompose(*tensors, *sizes), select_decomp_table())(*examples)
     parts.graph.eliminate_dead_code()

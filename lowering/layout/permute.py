@@ -9,6 +9,8 @@ from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from inductor_ext import _record
+
 from . import _users
 
 aten = torch.ops.aten
@@ -17,9 +19,10 @@ aten = torch.ops.aten
 def _lower(stock: Callable[..., Any], x: Any, dims: Any) -> Any:
     """Stock would store pointwise code as it is, and then copy it to get the rows of a matrix."""
     result = stock(x, dims)
-    if (node := _users.node_of(aten.permute.default, result)) and V.graph.is_backward:
+    if (node := _users.node_for("gradient_layout", aten.permute.default, result)) and V.graph.is_backward:
         unstored = isinstance(getattr(x.data, "data", None), ir.Pointwise) and len(node.args[0].users) == 1
         if unstored and all(map(_makes_rows, node.users)):
+            _record.rule("gradient_layout")
             return lowerings[aten.clone](result)
     return result
 

@@ -12,7 +12,10 @@ from torch._inductor import config as inductor_config
 from torch._inductor import ir
 from torch._inductor.lowering import div, permute, sum_, to_dtype, view
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
+from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.fusion import pending
 from inductor_ext.problem.dtypes import HALVES
 
@@ -22,6 +25,9 @@ _MEAN = torch.ops.aten.mean.dim
 
 _LARGE = 1 << 21  # elements. With fewer, a launch more could cost what this gains.
 _LONGEST_RUN = 64  # loads of one thread
+# Times stock's time for the mean alone. Ours also lets the convolution before it keep its epilogue, which
+# saves a pass that reads and writes the whole image.
+_LIMIT = 1.5
 
 
 def _runs(pixels: int) -> list[int] | None:
@@ -51,8 +57,23 @@ def _suits(x: ir.TensorBox, axes: Any) -> bool:
 def _lower(
     stock: Callable[..., Any], x: ir.TensorBox, axes: Any = None, keepdim: bool = False, **named: Any
 ) -> Any:
-    if not (_users.node_of(_MEAN, x) and not named.get("dtype") and _suits(x, axes)):
+    node = _users.node_for("pooling", _MEAN, x)
+    if not (node and not named.get("dtype") and _suits(x, axes) and region_tuner.choose(_region(node))):
         return stock(x, axes, keepdim, **named)
+    return view(_mean_by_runs(x), [*x.get_size()[:2], *[1, 1] * keepdim])
+
+
+def _region(node: Node) -> Region:
+    return Region(
+        node,
+        [node.all_input_nodes[0].meta["val"].contiguous(memory_format=torch.channels_last)],
+        lambda x: x.mean((2, 3)),
+        [Candidate("pooling", _mean_by_runs, is_lowering=True)],
+        limit=_LIMIT,
+    )
+
+
+def _mean_by_runs(x: ir.TensorBox) -> ir.TensorBox:
     images, channels, height, width = map(int, x.get_size())
     x.realize()
     sums = permute(ir.ExternKernel.require_channels_last(x), [0, 2, 3, 1])
@@ -60,7 +81,7 @@ def _lower(
         for run in _runs(height * width) or ():
             sums = sum_(to_dtype(view(sums, [images, run, -1, channels]), torch.float32), [1])
             sums.realize()
-    return view(to_dtype(div(sums, height * width), x.get_dtype()), [images, channels, *[1, 1] * keepdim])
+    return view(to_dtype(div(sums, height * width), x.get_dtype()), [images, channels])
 
 
 LOWERINGS = {_MEAN: _lower}

@@ -8,6 +8,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from inductor_ext import _record
 from inductor_ext.fusion import pending
 
 from . import _users
@@ -27,11 +28,12 @@ def _residual(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     Storing it never moves more bytes, and leaves each norm one tensor to read besides the product before it.
     """
     result = stock(*args, **kwargs)
-    if (node := _users.node_of(_ADD, result)) and _adds_equals(node):
+    if (node := _users.node_for("residual", _ADD, result)) and _adds_equals(node):
         later = list(_users.consumers(node))
         if any(map(_starts_a_norm, later)) and any(
             user.target is _ADD and _adds_equals(user) for user in later
         ):
+            _record.rule("residual")
             result.realize()
     return result
 
@@ -59,7 +61,7 @@ def _channel_scale(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     product that makes it.
     """
     tensors = all(isinstance(arg, ir.TensorBox) for arg in args)
-    if tensors and _users.node_of(_MUL, args[0]) and V.graph.is_inference:
+    if tensors and _users.node_for("channel_scale", _MUL, args[0]) and V.graph.is_inference:
         at_least = V.graph.sizevars.statically_known_geq
         for factor, x in (args, args[::-1]):
             elements = x.get_numel()
@@ -67,6 +69,7 @@ def _channel_scale(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 elements, _LEAST_USES_OF_A_FACTOR * factor.get_numel()
             )
             if shared and pending.follows_a_pending_op(factor):
+                _record.rule("channel_scale")
                 factor.realize()
     return stock(*args, **kwargs)
 
@@ -77,11 +80,12 @@ def _rotary_table(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     Stock computes it again for every element of every head that a rotary embedding turns.
     """
     result = stock(*args, **kwargs)
-    node = _users.node_of(_CAST, result)
+    node = _users.node_for("rotary_table", _CAST, result)
     code = getattr(result.data, "data", None) if node else None
     if node and isinstance(code, ir.Pointwise) and code.inner_fn_opcount().used_ops & {"sin", "cos"}:
         products = [user for user in _users.consumers(node) if user.target is _MUL]
         if len(products) >= _LEAST_USES_OF_A_TABLE:
+            _record.rule("rotary_table")
             result.realize()
     return result
 

@@ -16,12 +16,15 @@ import torch
 from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import clone
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
 from inductor_ext import _target
+from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.problem.dtypes import HALVES
 
 from . import _users
@@ -39,7 +42,7 @@ Load = Callable[[Sequence[sympy.Expr]], Any]
 
 def _suits(x: torch.Tensor, size: Sequence[int], align_corners: bool, *factors: Any, **named: Any) -> bool:
     return (
-        _target.takes_rules(x.device)
+        _target.may_rewrite("upsample", x.device)
         and not x.requires_grad
         and x.dtype in HALVES  # in float32, stock's kernel is near the speed of memory as it is
         and x.dim() == 4
@@ -61,11 +64,33 @@ def _plausible(before: Sequence[int], after: Sequence[int], factors: Sequence[An
 
 
 def _by_size(x: torch.Tensor, size: Any, align_corners: bool, factors: Any) -> Any:
-    if _target.takes_rules(x.device) and x.dim() == 4:
+    if _target.may_rewrite("upsample", x.device) and x.dim() == 4:
         call: Any = x, upsample_compute_output_size(x.shape, size, factors), align_corners, *(factors or ())
         if _suits(*call):
             return _OP.default(*call)
     return NotImplemented
+
+
+def _goes_to_stock(match: Match) -> bool:
+    node = match.output_node()
+    return not (_users.is_stored_whole(node) and region_tuner.choose(_region(node)))
+
+
+def _region(node: Node) -> Region:
+    """The op in the layout that Inductor will give it, which is channels last next to its convolutions."""
+    x, args, kwargs = node.args[0].meta["val"], node.args[1:], node.kwargs
+    last = _users.is_channels_last(node) or (
+        _users.is_convolved(node)
+        and GraphLowering.decide_layout_opt(node.graph.owning_module, is_inference=True)
+    )
+    layout = torch.channels_last if last else torch.contiguous_format
+    return Region(
+        node,
+        [x.contiguous(memory_format=layout)],
+        lambda x: decomposition_table[_OP.default](x, *args, **kwargs).contiguous(memory_format=layout),
+        [Candidate("upsample", lambda x: _resize(last, x, *args, **kwargs), is_lowering=True)],
+        arguments=(args, kwargs),
+    )
 
 
 def _decompose(match: Match, x: Node, *args: Any, **kwargs: Any) -> None:
@@ -117,6 +142,19 @@ def _lower(
     node = V.graph.current_node
     if not _suits(node.args[0].meta["val"], size, align_corners, scales_h, scales_w):
         return stock(x, size, align_corners, scales_h, scales_w)
+    last = _users.ends_in_channels_last(node) or _users.is_channels_last(node)
+    return _resize(last, x, size, align_corners, scales_h, scales_w)
+
+
+def _resize(
+    last: bool,
+    x: ir.TensorBox,
+    size: Sequence[int],
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> ir.TensorBox:
+    """`last` says whether the result will be stored with its channels last."""
     images, channels, height, width = x.get_size()
     if [height, width] == list(size):
         return clone(x)
@@ -125,7 +163,6 @@ def _lower(
     rows = _along(
         3, lambda at: ops.to_dtype(stored(at), torch.float32), int(width), size[1], align_corners, scales_w
     )
-    last = _users.ends_in_channels_last(node) or _users.is_channels_last(node)
     # Unless the channels make a vector, each of the four loads would be a gather.
     gathers = not (last and channels % _VECTOR == 0)
     if gathers and size[0] >= _STEEP * height and images * channels * size[0] * size[1] >= _TWO_KERNELS:
@@ -146,10 +183,4 @@ def _lower(
 LOWERINGS = {_OP.default: _lower}
 KEPT_WHOLE = {_OP.default: _suits}
 REROUTED = {_OP.vec: _by_size}
-EXPANSIONS = [
-    (
-        CallFunctionVarArgs(_OP.default),
-        lambda match: not _users.is_stored_whole(match.output_node()),
-        _decompose,
-    )
-]
+EXPANSIONS = [(CallFunctionVarArgs(_OP.default), _goes_to_stock, _decompose)]

@@ -1,4 +1,4 @@
-"""sigmoid and tanh with 16-bit results. GELU and SiLU arrive decomposed: see `rewrites.activation`."""
+"""sigmoid and tanh with 16-bit results. GELU and SiLU arrive decomposed: see `post_grad.activation`."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch._inductor.lowering import make_pointwise
 from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
 from torch._inductor.virtualized import V
 
-from inductor_ext import _target
+from inductor_ext import _record, _target
 from inductor_ext.problem.dtypes import HALVES
 
 from .math import activations
@@ -22,11 +22,14 @@ def _lower(cheap: Callable[[Any], Any], stock: Callable[..., Any], x: Any) -> An
     applies = (
         isinstance(x, ir.TensorBox)
         and x.get_dtype() in HALVES
-        and _target.may_approximate(x.get_device())
+        and _target.may_approximate("activation", x.get_device())
         # A score_mod or a scan's combine_fn goes into another's template, which need not be Triton's.
         and not isinstance(V.graph, PointwiseSubgraphLowering)
     )
-    return make_pointwise(cheap)(x) if applies else stock(x)
+    if not applies:
+        return stock(x)
+    _record.rule("activation")
+    return make_pointwise(cheap)(x)
 
 
 LOWERINGS = {

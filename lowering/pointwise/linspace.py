@@ -17,7 +17,7 @@ from torch._inductor.utils import decode_device
 from torch._inductor.virtualized import V, ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from inductor_ext import _compat, _target
+from inductor_ext import _compat, _record, _target
 from inductor_ext.fusion import pending
 from inductor_ext.problem.dtypes import FLOATS, HALVES
 
@@ -39,7 +39,8 @@ def _keep(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = 
         )
 
     return (
-        _target.serves(torch.device(device or "cpu"))
+        _target.enabled("linspace")
+        and _target.serves(torch.device(device or "cpu"))
         and (dtype is None or dtype in _DTYPES)
         and real(start)
         and real(end)
@@ -127,6 +128,7 @@ def _linspace(op: Any, stock: Callable[..., Any], start: Any, end: Any, steps: A
             return value
         return ops.where(ops.eq(_integer(steps), ops.constant(1, torch.int64)), first(), value)
 
+    _record.rule("linspace")
     return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=[steps])
 
 

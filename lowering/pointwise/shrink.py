@@ -13,7 +13,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import broadcast_tensors, make_pointwise
 from torch._inductor.virtualized import ops
 
-from inductor_ext import _target
+from inductor_ext import _record, _target
 from inductor_ext.fusion import pending
 from inductor_ext.problem.dtypes import FLOATS
 
@@ -26,7 +26,7 @@ aten = torch.ops.aten
 def _zero_inside(op: str, value: ir.TensorBox, x: ir.TensorBox, lambd: Any) -> ir.TensorBox | None:
     """`value`, but 0 where |x| <= lambd. NaN is outside. None if the op must go to ATen."""
     dtype = x.get_dtype()
-    if not _target.serves(x.get_device()):
+    if not (_target.enabled("shrink") and _target.serves(x.get_device())):
         return None
     bound = as_element(lambd, dtype) if dtype in FLOATS and value.get_dtype() == dtype else None
     if bound is None:
@@ -39,6 +39,7 @@ def _zero_inside(op: str, value: ir.TensorBox, x: ir.TensorBox, lambd: Any) -> i
         inside = ops.le(ops.abs(primitives.round_to(x, dtype)), ops.constant(bound, dtype))
         return ops.where(inside, ops.constant(0, dtype), value)
 
+    _record.rule("shrink")
     return make_pointwise(shrink)(*broadcast_tensors(value, x))
 
 
@@ -53,7 +54,7 @@ def _backward(op: str, stock: Callable[..., Any], grad: ir.TensorBox, x: ir.Tens
 
 
 def _keep(x: torch.Tensor, lambd: Any = 0.5) -> bool:
-    return _target.serves(x.device) and isinstance(lambd, int | float)
+    return _target.enabled("shrink") and _target.serves(x.device) and isinstance(lambd, int | float)
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {

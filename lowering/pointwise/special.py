@@ -10,7 +10,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import make_pointwise, to_dtype
 
-from inductor_ext import _target
+from inductor_ext import _record, _target
 from inductor_ext.fusion import pending
 from inductor_ext.problem.dtypes import FLOATS
 
@@ -24,7 +24,7 @@ _BY_ORDER = {0: digamma, 1: trigamma}
 
 def _of_order(op: str, order: Any, x: ir.TensorBox) -> ir.TensorBox | None:
     """None if the op must go to ATen."""
-    if not _target.may_approximate(x.get_device()):
+    if not _target.may_approximate("digamma", x.get_device()):
         return None
     dtype = x.get_dtype()
     if not (dtype.is_floating_point or dtype.is_complex):
@@ -34,6 +34,7 @@ def _of_order(op: str, order: Any, x: ir.TensorBox) -> ir.TensorBox | None:
     elif order not in _BY_ORDER:
         pending.leave_to_stock(op, f"order {order} {dtype}", "needs a constant order of 0 or 1")
     else:
+        _record.rule("digamma")
         return make_pointwise(lambda value: _BY_ORDER[order](value, dtype))(to_dtype(x, dtype))
     return None
 

@@ -10,6 +10,7 @@ from torch._inductor import ir
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 
+from inductor_ext import _target
 from inductor_ext._failure import Unsupported
 from inductor_ext.problem import aliasing
 from inductor_ext.problem.device import register_limit
@@ -38,7 +39,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     device, size, found = problem.device, problem.b.dtype.itemsize, []
     height = max(16, next_power_of_2(problem.hints[1]))
     down = 2 if height > 32 else 1  # warps
-    pdl = device.capability >= (9, 0)
+    pdl = device.capability >= (9, 0) and _target.enabled("pdl")
     for width, run in _TILES:
         whole = Tile(height, max(width // problem.factors, epilogue.reach), _WARPS // down * run // size)
         columns, rows, depth = whole.n * problem.factors, height // down, run // size

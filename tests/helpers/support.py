@@ -39,6 +39,14 @@ def decisions():
 
 
 @contextlib.contextmanager
+def rewrites():
+    """As `decisions`, for the rows of the other optimisations."""
+    made, before = [], len(inductor_ext.report().rewrites)
+    yield made
+    made += inductor_ext.report().rewrites[before:]
+
+
+@contextlib.contextmanager
 def forced(only=""):
     """Compile with our kernels, those whose name matches `only` if it is given. Gives the decisions."""
     if only in ("depthwise", "implicit_gemm"):  # the names of other strategies start with these

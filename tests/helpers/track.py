@@ -8,7 +8,7 @@ import torch
 
 from helpers.support import DEVICE, assert_same, decisions, forced
 from helpers.support import quarters as q
-from inductor_ext import _target, config
+from inductor_ext import _stage, _target, config
 from inductor_ext.autotune.benchmark import timer
 from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.codegen.template_kernel import TemplateKernel
@@ -43,7 +43,7 @@ def scripted(monkeypatch):
     monkeypatch.setattr(timer, "measure", track.measure)
     with forced("tensor_core (32|64)x"), _target.compiling_for(_target.Target.GPU):
         if DEVICE == "cpu":
-            monkeypatch.setattr(_target, "serves", lambda device: True)
+            monkeypatch.setattr(_target, "serves", lambda device: not _stage.in_standalone())
             monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
             monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
         yield track

@@ -9,7 +9,7 @@ from torch._inductor import ir
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 
-from inductor_ext import _compat, _target
+from inductor_ext import _compat, _record, _target
 
 _LONG_OPS = torch.ops.aten.digamma.default, torch.ops.aten.polygamma.default
 _LARGE = 1 << 22  # elements, from which a better tile repays its tuning
@@ -23,21 +23,32 @@ def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
     if _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
         return hint
     if not (
-        hint == ReductionHint.DEFAULT and _target.takes_rules(node.get_device()) and V.graph.is_inference
+        hint == ReductionHint.DEFAULT
+        and _target.may_rewrite("reduction_hint", node.get_device())
+        and V.graph.is_inference
     ):
         return hint
     reads = node.read_writes.reads
-    return ReductionHint.INNER if reads and all(dep.is_contiguous() for dep in reads) else hint
+    if not (reads and all(dep.is_contiguous() for dep in reads)):
+        return hint
+    _record.rule_in_kernel("reduction_hint")
+    return ReductionHint.INNER
 
 
 def with_all_tiles(source: str) -> str:
     """Stock tries only square tiles for a transposing copy, although an image may have three channels."""
     found = re.search(r"size_hints=\{'y': (\d+), 'x': (\d+)\}, tile_hint=TileHint\.SQUARE", source)
-    if not (found and _target.may_time() and _target.takes_rules(V.graph.get_current_device_or_throw())):
+    if not (
+        found
+        and _target.may_time()
+        and _target.may_rewrite("transpose_tiles", V.graph.get_current_device_or_throw())
+    ):
         return source
     sides = list(map(int, found.groups()))
-    thin = math.prod(sides) >= _LARGE and max(sides) >= 32 * min(sides)
-    return source.replace(found[0], found[0].replace("SQUARE", "DEFAULT")) if thin else source
+    if math.prod(sides) < _LARGE or max(sides) < 32 * min(sides):
+        return source
+    _record.rule_in_kernel("transpose_tiles")
+    return source.replace(found[0], found[0].replace("SQUARE", "DEFAULT"))
 
 
 def over_more_warps(source: str) -> str:
@@ -51,6 +62,6 @@ def over_more_warps(source: str) -> str:
         return source
     loops = [node.node for node in kernel.get_nodes() if isinstance(node.node, ir.ComputedBuffer)]
     ours = any(origin.target in _LONG_OPS for loop in loops for origin in loop.origins)
-    if ours and _target.may_approximate(kernel.get_device()):
+    if ours and _target.may_approximate("digamma", kernel.get_device()):
         return source.replace("reduction_hint=ReductionHint.INNER", "reduction_hint=ReductionHint.DEFAULT")
     return source

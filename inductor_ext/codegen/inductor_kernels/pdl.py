@@ -18,6 +18,8 @@ from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 
+from inductor_ext import _record
+
 _SIGNATURE = re.compile(rf"^def {Placeholder.KERNEL_NAME!s}\(.*\):\n", re.MULTILINE)
 _ADMIT = "    tl.extra.cuda.gdc_launch_dependents()\n"
 _WAIT = "    tl.extra.cuda.gdc_wait()\n"
@@ -42,12 +44,16 @@ def with_pdl(source: str) -> str:
 
     position = scheduler.nodes.index(node)
     products = (it for it in reversed(scheduler.nodes[:position]) if it.is_template() or it.is_extern())
+    amended = source
     if (last := next(products, None)) and pdl(last) and _can_start_early(source):
-        source, found = _SIGNATURE.subn(rf"\g<0>{_ADMIT}{_WAIT}", source)
-        return source.replace("'launch_pdl': False", "'launch_pdl': True") if found else source
-    if any(map(pdl, scheduler.nodes[position + 1 : position + 2])):
-        return _SIGNATURE.sub(rf"\g<0>{_ADMIT}", source)
-    return source
+        if _SIGNATURE.search(source):
+            amended = _SIGNATURE.sub(rf"\g<0>{_ADMIT}{_WAIT}", source)
+            amended = amended.replace("'launch_pdl': False", "'launch_pdl': True")
+    elif any(map(pdl, scheduler.nodes[position + 1 : position + 2])):
+        amended = _SIGNATURE.sub(rf"\g<0>{_ADMIT}", source)
+    if amended != source:
+        _record.rule_in_kernel("pdl")
+    return amended
 
 
 def _can_start_early(source: str) -> bool:

@@ -12,7 +12,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import lowerings, make_pointwise
 from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match, PatternExpr
 
-from inductor_ext import _target
+from inductor_ext import _record, _target
 from inductor_ext.lowering.pointwise.math import activations
 from inductor_ext.problem.dtypes import HALVES
 
@@ -47,7 +47,7 @@ def _applies(match: Match) -> bool:
     return (
         match.kwargs["dtype"] in HALVES
         and x.dtype == torch.float32
-        and _target.may_approximate(x.device)
+        and _target.may_approximate("activation", x.device)
         # A pattern does not see keyword arguments that it does not name, such as add's alpha.
         and not any(node.kwargs for node in match.nodes)
     )
@@ -55,6 +55,7 @@ def _applies(match: Match) -> bool:
 
 def _rewrite(cheap: Callable[[Any], Any], form: PatternExpr) -> tuple[PatternExpr, Any, Any]:
     def lower(match: Match, x: ir.TensorBox, dtype: torch.dtype, grad: Any = None) -> ir.TensorBox:
+        _record.rule("activation", match.output_node())
         if grad is None:
             return make_pointwise(cheap, override_return_dtype=dtype)(x)
         return lowerings[_CONVERT](lowerings[aten.mul](grad, make_pointwise(cheap)(x)), dtype)

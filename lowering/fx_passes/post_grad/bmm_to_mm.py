@@ -7,12 +7,18 @@ PyTorch makes the first of `linear` on a transposed input, as in `nn.MultiheadAt
 no gradient.
 """
 
+import functools
+
 import torch
 from torch._inductor.pattern_matcher import Arg, CallFunction, Match
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_ext import _target
+from inductor_ext import _switches, _target
+from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.region import Candidate, Region, close
+
+_TF32_ROUNDING = 2**-10
 
 
 def _applies(match: Match) -> bool:
@@ -20,7 +26,7 @@ def _applies(match: Match) -> bool:
     batches, rows, _ = x.shape
     foldable = batches > 1, rows > 1, x.stride(1) == batches * x.stride(0), weights.stride(0) == 0
     return (
-        _target.takes_rules(x.device)
+        _target.may_rewrite("bmm_to_mm", x.device)
         and all(map(statically_known_true, foldable))
         and _read_in_any_order(match.output_node())
     )
@@ -43,7 +49,19 @@ def _as_one(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def _fold(match: Match, x: Node, weights: Node) -> None:
-    match.replace_by_example(_as_one, [x, weights])
+    precision = _switches.matmul_precision()
+    may_round = x.meta["val"].dtype == torch.float32 and precision == "tf32"
+    # The negation stands for the pointwise code that reads the product, in whichever order it lies.
+    region = Region(
+        match.output_node(),
+        [x.meta["val"], weights.meta["val"]],
+        lambda x, weights: -torch.bmm(x, weights),
+        [Candidate("bmm_to_mm", lambda x, weights: -_as_one(x, weights))],
+        arguments=precision,
+        agrees=functools.partial(close, rounding=_TF32_ROUNDING) if may_round else close,
+    )
+    if region_tuner.choose(region):
+        match.replace_by_example(_as_one, [x, weights])
 
 
 GRAPH_REWRITES = [(CallFunction(torch.ops.aten.bmm.default, Arg(), Arg()), _applies, _fold)]

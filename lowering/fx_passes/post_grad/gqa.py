@@ -4,11 +4,15 @@ before:  attention(q, repeat(k), repeat(v)), where each head is copied for sever
 after:   attention(q, k, v), which cuDNN and flash attention take as it is
 """
 
+from typing import Any
+
 import torch
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from inductor_ext import _target
+from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.lowering.layout import strided_reads
 
 aten = torch.ops.aten
@@ -39,7 +43,7 @@ def _applies(match: Match) -> bool:
     query, key, value = match.args[:3]
     sources = [source.meta["val"] for source in map(_unrepeated, (key, value)) if source]
     return (
-        _target.takes_rules(query.meta["val"].device)
+        _target.may_rewrite("gqa", query.meta["val"].device)
         and len(sources) == 2
         and str(sources[0].shape) == str(sources[1].shape)
         # A backward pass reads the other results, and the repeated tensors.
@@ -47,9 +51,38 @@ def _applies(match: Match) -> bool:
     )
 
 
+def _region(node: Node, key: Node, value: Node) -> Region:
+    """The call with the copies that repeat the heads of `key` and `value`, against the call without them."""
+    sources = [node.args[0], key, value]
+    sources += [other for other in node.all_input_nodes if other not in node.args[:3]]  # such as a bias
+    examples = [source.meta["val"] for source in sources]
+
+    def attend(query: Any, key: Any, value: Any, *others: Any) -> torch.Tensor:
+        args, kwargs = map_arg((node.args[3:], node.kwargs), dict(zip(sources[3:], others, strict=True)).get)
+        return node.target(query, key, value, *args, **kwargs)[0]
+
+    def stock(query: Any, key: Any, value: Any, *others: Any) -> torch.Tensor:
+        times = query.shape[1] // key.shape[1]
+        repeated = (
+            x[:, :, None].expand(-1, -1, times, -1, -1).contiguous().flatten(1, 2) for x in (key, value)
+        )
+        return attend(query, *repeated, *others)
+
+    return Region(
+        node,
+        [example for example in examples if isinstance(example, torch.Tensor)],
+        stock,
+        [Candidate("gqa", attend)],
+        arguments=(node.target, map_arg((node.args[3:], node.kwargs), lambda _: "tensor")),
+        why_untimed=None if all(map(torch.is_tensor, examples)) else "its scale is symbolic",
+    )
+
+
 def _share(match: Match, query: Node, key: Node, value: Node, *_: object, **__: object) -> None:
-    for position, repeated in ((1, key), (2, value)):
-        match.output_node().update_arg(position, _unrepeated(repeated))
+    node, sources = match.output_node(), [_unrepeated(key), _unrepeated(value)]
+    if region_tuner.choose(_region(node, *sources)):
+        for position, source in enumerate(sources, 1):
+            node.update_arg(position, source)
 
 
 GRAPH_REWRITES = [(CallFunctionVarArgs(_KERNELS), _applies, _share)]

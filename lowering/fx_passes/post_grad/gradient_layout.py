@@ -8,7 +8,7 @@ import torch
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch.fx import Node
 
-from inductor_ext import _target
+from inductor_ext import _record, _target
 from inductor_ext.lowering.layout import _users
 
 aten = torch.ops.aten
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def _needs_a_copy(match: Match) -> bool:
     grad, x = match.args[:2]
     return (
-        _target.takes_rules(x.meta["val"].device)
+        _target.may_rewrite("gradient_layout", x.meta["val"].device)
         and _users.is_channels_last(x)
         and not _users.is_channels_last(grad)
     )
@@ -35,6 +35,7 @@ def _put_channels_last(match: Match, grad: Node, *_: object) -> None:
         relaid.meta["val"] = value.clone(memory_format=layout)
     for reader in readers:
         reader.update_arg(0, relaid)
+    _record.rule("gradient_layout", match.output_node())
 
 
 GRAPH_REWRITES = [(CallFunctionVarArgs(aten.convolution_backward.default), _needs_a_copy, _put_channels_last)]

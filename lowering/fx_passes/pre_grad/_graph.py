@@ -26,14 +26,17 @@ def is_plain(value: Any) -> bool:
 
 
 def inference_calls(
-    graph: Graph, function: Any, parameters: Sequence[str]
+    graph: Graph, function: Any, parameters: Sequence[str], names: Sequence[str]
 ) -> Iterator[tuple[Node, dict[str, Any]]]:
-    """Those on plain tensors of a device of ours that need no gradient, each with its arguments by name."""
+    """The calls of `function` on plain tensors that need no gradient, each with its arguments by name.
+
+    Gives only those to which one of the optimisations `names` may apply.
+    """
     for node in graph.find_nodes(op="call_function", target=function):
         tensors = list(map(example, (node, *node.all_input_nodes)))
         if (
             all(map(is_plain, tensors))
-            and _target.takes_rules(tensors[0].device)
+            and any(_target.may_rewrite(name, tensors[0].device) for name in names)
             and not tensors[0].requires_grad
         ):
             yield node, arguments(node, parameters)
@@ -72,6 +75,11 @@ def trying(node: Node, watch: Callable[[Any, Sequence[Any], dict[str, Any]], Non
         for context in (torch.inference_mode(False), torch.no_grad(), fake_mode, _Watching(watch)):
             stack.enter_context(context)
         yield
+
+
+def is_under_autocast(node: Node) -> bool:
+    with trying(node, lambda *_: None):
+        return bool(torch.is_autocast_enabled(example(node).device.type))
 
 
 def _open_autocasts(node: Node) -> list[Sequence[Any]]:

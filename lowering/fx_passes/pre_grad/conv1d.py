@@ -10,6 +10,7 @@ import torch
 from torch._inductor import config as inductor_config
 from torch.fx import Graph, Node, Proxy
 
+from inductor_ext import _record
 from inductor_ext.problem.dtypes import HALVES
 
 from . import _graph
@@ -26,10 +27,11 @@ def rewrite(graph: Graph) -> bool:
     updates = Updates(graph)
     suited = [
         node
-        for node, call in _graph.inference_calls(graph, torch.conv1d, _PARAMETERS)
+        for node, call in _graph.inference_calls(graph, torch.conv1d, _PARAMETERS, ["conv1d"])
         if all(map(updates.keeps_its_form, (node, *node.all_input_nodes))) and _applies(example(node), call)
     ]
     for node in suited:
+        _record.rule("conv1d", node)
         _as_one_row(node, _graph.arguments(node, _PARAMETERS))
     return bool(suited)
 

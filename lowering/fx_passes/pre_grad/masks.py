@@ -92,3 +92,21 @@ def for_fused_kernels(mask: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
 
 def _without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
     return tuple(slice(1 if statically_known_true(step == 0) else None) for step in tensor.stride())
+
+
+def fill_alike(mask: torch.Tensor, simpler: torch.Tensor | None, causal: bool) -> None:
+    """Gives a random mask, and the `simpler` one that takes its place, values under which they mean the same.
+
+    With no `simpler` mask, it becomes the constant that was dropped: causal, or hiding nothing.
+    """
+    if simpler is not None:
+        if simpler.dtype == torch.bool:
+            simpler[..., 0].fill_(True)  # no query is left without a key
+        values = simpler
+    else:
+        seen = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device)
+        values = seen.tril() if causal else seen
+        values = values if mask.dtype == torch.bool else torch.where(values, 0.0, -math.inf)
+    if simpler is not mask:
+        own = _without_repeats(mask)
+        mask[own] = values.expand(mask.shape)[own]

@@ -9,7 +9,7 @@ after:   sdpa(q, k, v, is_causal=...), which reads no mask and skips the hidden 
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,40 +17,30 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from inductor_ext import _target
+from inductor_ext.autotune import region_tuner
 from inductor_ext.lowering.layout import strided_reads
 from inductor_ext.problem.dtypes import HALVES
 
-from . import _graph, masks
+from . import _graph, masks, sdpa_forms
 from ._graph import example
+from .sdpa_forms import BY_TOKEN, Change, laid_out, order_of
 from .updates import Updates
 
 _OPERANDS = ("query", "key", "value")
 _PARAMETERS = (*_OPERANDS, "attn_mask", "dropout_p", "is_causal")
-_BY_TOKEN = [0, 2, 1, 3]  # the order in memory in which the heads of a token lie side by side
 # The fused kernels scale after they hide a key with -inf, so the scale must be a positive float32.
 _SCALES = 2.0**-64, 2.0**16
 _RESHAPES = ("view", "reshape", "flatten", torch.reshape, torch.flatten)
 _PRODUCTS = (F.linear, torch.matmul, operator.matmul, torch.addmm, torch.mm)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Change:
-    arguments: dict[str, Any]
-    copies_mask: bool = False
-    reorders_query: bool = False
-
-    def of(self, call: dict[str, Any], tensors: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-        """The new operands. `tensors` is `call` with proxies or fake tensors in place of nodes."""
-        new = {"query": _laid_out(tensors["query"], _BY_TOKEN)} if self.reorders_query else {}
-        if self.copies_mask:
-            new["attn_mask"] = masks.for_fused_kernels(
-                tensors["attn_mask"], example(call["attn_mask"]), dtype
-            )
-        return new
-
-
 def rewrite(graph: Graph) -> bool:
-    calls = list(_graph.inference_calls(graph, F.scaled_dot_product_attention, _PARAMETERS))
+    calls = list(
+        _graph.inference_calls(
+            graph, F.scaled_dot_product_attention, _PARAMETERS, ["sdpa_mask", "sdpa_query"]
+        )
+    )
     if not calls:
         return False
     updates = Updates(graph)
@@ -61,14 +51,14 @@ def rewrite(graph: Graph) -> bool:
     changes = {
         node: change
         for node, call in calls
-        if _applies(node, call, updates) and (change := _plan(node, call, simplest, can_try)) != _Change({})
+        if _applies(node, call, updates) and (change := _plan(node, call, simplest, can_try)) != Change({})
     }
     copies: dict[tuple[Node, torch.dtype], Node] = {}
     for node, change in changes.items():
         mask: Any = _graph.arguments(node, _PARAMETERS).get("attn_mask")
         shared = mask, example(node).dtype
         if change.copies_mask and shared in copies:
-            change = _Change({"attn_mask": copies[shared]}, reorders_query=change.reorders_query)
+            change = Change({"attn_mask": copies[shared]}, reorders_query=change.reorders_query)
         _apply(change, node)
         if change.copies_mask and updates.keeps_its_values(mask):
             copies[shared] = node.kwargs["attn_mask"]
@@ -88,30 +78,48 @@ def _applies(node: Node, call: dict[str, Any], updates: Updates) -> bool:
     )
 
 
-def _plan(node: Node, call: dict[str, Any], simplest: Callable[..., Node | bool], can_try: bool) -> _Change:
-    change = _Change({})
-    if (mask := call.get("attn_mask")) is not None and not call.get("is_causal"):
-        sizes = [example(call[name]).shape[2] for name in ("query", "key")]
-        simple = simplest(mask, *sizes) if all(isinstance(size, int) for size in sizes) else mask
-        if isinstance(simple, bool):
-            change = _Change({"attn_mask": None, "is_causal": simple})
-        elif masks.is_dense_along_keys(example(mask)):
-            change = _Change({"attn_mask": simple} if simple is not mask else {})
-        elif can_try and _can_copy_mask(node, call) and _try(_Change({}, True), node, call) is not None:
-            change = _Change({}, copies_mask=True)
-    if can_try and _only_a_product_reads_the_joined_heads(node, call):
+def _plan(node: Node, call: dict[str, Any], simplest: Callable[..., Node | bool], can_try: bool) -> Change:
+    """The changes to the mask and to the query that suit the call and are no slower."""
+
+    def wins(name: str, before: Change, after: Change) -> bool:
+        order = BY_TOKEN if _joined(node) else order_of(example(node))
+        region = sdpa_forms.region(name, node, call, before, after, order)
+        why_untimed = None if can_try else "`sdpa_kernel` decides which kernel runs"
+        return bool(region_tuner.choose(dataclasses.replace(region, why_untimed=why_untimed)))
+
+    change = _of_the_mask(node, call, simplest, can_try) if _target.enabled("sdpa_mask") else Change({})
+    if change != Change({}) and not wins("sdpa_mask", Change({}), change):
+        change = Change({})
+    if can_try and _target.enabled("sdpa_query") and _only_a_product_reads_the_joined_heads(node, call):
         # cuDNN lays out its result like the query, and the heads would then be joined by a copy.
         reordered = dataclasses.replace(change, reorders_query=True)
-        if _try(change, node, call) not in (None, _BY_TOKEN) and _try(reordered, node, call) == _BY_TOKEN:
+        spares_a_copy = (
+            _try(change, node, call) not in (None, BY_TOKEN) and _try(reordered, node, call) == BY_TOKEN
+        )
+        if spares_a_copy and wins("sdpa_query", change, reordered):
             return reordered
     return change
+
+
+def _of_the_mask(
+    node: Node, call: dict[str, Any], simplest: Callable[..., Node | bool], can_try: bool
+) -> Change:
+    if (mask := call.get("attn_mask")) is None or call.get("is_causal"):
+        return Change({})
+    sizes = [example(call[name]).shape[2] for name in ("query", "key")]
+    simple = simplest(mask, *sizes) if all(isinstance(size, int) for size in sizes) else mask
+    if isinstance(simple, bool):
+        return Change({"attn_mask": None, "is_causal": simple})
+    if masks.is_dense_along_keys(example(mask)):
+        return Change({"attn_mask": simple} if simple is not mask else {})
+    copies = can_try and _can_copy_mask(node, call) and _try(Change({}, True), node, call) is not None
+    return Change({}, copies_mask=copies)
 
 
 def _can_copy_mask(node: Node, call: dict[str, Any]) -> bool:
     """It must have a column for each key, and a dtype that loses nothing as the query's."""
     mask, keys = example(call["attn_mask"]), example(call["key"]).shape[2]
-    with _graph.trying(node, lambda *_: None):
-        is_cast_anyway = torch.is_autocast_enabled(mask.device.type)
+    is_cast_anyway = _graph.is_under_autocast(node)
     return (
         2 <= mask.dim() <= 4
         and statically_known_true(mask.shape[-1] == keys)
@@ -120,17 +128,15 @@ def _can_copy_mask(node: Node, call: dict[str, Any]) -> bool:
     )
 
 
-def _try(change: _Change, node: Node, call: dict[str, Any]) -> list[int] | None:
+def _try(change: Change, node: Node, call: dict[str, Any]) -> list[int] | None:
     """The order in memory of the result that a fused kernel would give. None if none would run."""
     ops: list[str] = []
     with _graph.trying(node, lambda op, *_: ops.append(op.name())):
         tensors = dict(_graph.stand_ins(call | change.arguments))
-        result = F.scaled_dot_product_attention(**tensors | change.of(call, tensors, example(node).dtype))
-        return _order(result) if any("_scaled_dot_product" in op for op in ops) else None
-
-
-def _order(tensor: torch.Tensor) -> list[int]:
-    return list(torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)[0])
+        result = F.scaled_dot_product_attention(
+            **tensors | change.operands(call, tensors, example(node).dtype)
+        )
+        return order_of(result) if any("_scaled_dot_product" in op for op in ops) else None
 
 
 def _joined(node: Node) -> Node | None:
@@ -159,22 +165,19 @@ def _only_a_product_reads_the_joined_heads(node: Node, call: dict[str, Any]) -> 
     return joined is not None and multiplied(joined) and no_larger
 
 
-def _apply(change: _Change, node: Node) -> None:
+def _apply(change: Change, node: Node) -> None:
     graph, readers = node.graph, list(node.users)
     call = _graph.arguments(node, _PARAMETERS) | change.arguments
     with graph.inserting_before(node):
         proxies = {name: Proxy(value) for name, value in call.items() if isinstance(value, Node)}
-        new = {name: proxy.node for name, proxy in change.of(call, proxies, example(node).dtype).items()}
+        new = {
+            name: proxy.node for name, proxy in change.operands(call, proxies, example(node).dtype).items()
+        }
     # Another kernel may give other strides, which the code after it must not see.
     if not _joined(node):
         with graph.inserting_before(node.next):
-            restored = _laid_out(Proxy(node), _order(example(node))).node
+            restored = laid_out(Proxy(node), order_of(example(node))).node
         restored.meta = dict(node.meta)
         for reader in readers:
             reader.replace_input_with(node, restored)
     node.args, node.kwargs = (), call | new
-
-
-def _laid_out(x: Any, order: Sequence[int]) -> Any:
-    """The same tensor or proxy, with its dimensions in this order in memory."""
-    return x.permute(*order).contiguous().permute(*map(order.index, range(len(order))))

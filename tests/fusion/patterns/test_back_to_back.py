@@ -45,4 +45,4 @@ def test_lookalikes_are_not_merged(fn):
     made = matches_eager(
         lambda x, up, down: fn((x @ up).relu(), down), lambda: (q(64, 32), q(32, 64), q(64, 32))
     )
-    assert not [decision for decision in made if "hidden" in decision.winner]
+    assert not [decision for decision in made if "back_to_back" in decision.winner]

@@ -1,0 +1,46 @@
+"""The name of every optimisation. The report uses these names, and `config.disable` takes them."""
+
+#: Kernels for a matmul or a convolution. Each is a module of `templates`.
+STRATEGIES = (
+    *("simple", "tiled", "tensor_core", "split_k", "skinny", "persistent", "pingpong"),
+    *("implicit_gemm", "implicit_gemm_tma", "weight_stationary", "conv1x1", "depthwise", "depthwise_nhwc"),
+    *("dgrad_strided", "wgrad", "wgrad_depthwise"),
+)
+
+#: What such a kernel can take in besides its epilogue. All but the first are modules of `fusion.patterns`.
+FUSIONS = (
+    *("prologue", "dequant", "split_heads", "rotary", "norm", "gated_mlp", "shared_input", "back_to_back"),
+    *("column_reduction", "bias_grad"),
+)
+
+#: Other ways to compute a region of the graph. Each is timed and verified against stock's code for it.
+REGIONS = {
+    "group_norm": "sums whole pixels of a channels-last image",
+    "upsample": "resizes in one pointwise kernel",
+    "pooling": "averages an image in short runs of pixels",
+    "sdpa_mask": "drops, narrows or copies the mask for a faster attention kernel",
+    "sdpa_query": "lays out the query so that the heads are joined without a copy",
+    "gqa": "reads shared heads of K and V without repeating them",
+    "bmm_to_mm": "multiplies a batch by its one weight in a single matmul",
+}
+
+#: Changes whose effect spreads over other kernels, so that no local benchmark can judge them.
+RULES = {
+    "activation": "takes fewer instructions for a 16-bit result",
+    "digamma": "is computed inline, so that it fuses",
+    "shrink": "rounds where eager rounds",
+    "linspace": "is computed inline, and rounds where eager rounds",
+    "cat": "has its inputs stored in place",
+    "conv1d": "runs with its channels last",
+    "conv_input": "has its input transposed by a kernel of its own",
+    "split_gradients": "makes each gradient by itself, so that it can be tuned",
+    "gradient_layout": "stores a gradient in the order in which it is read",
+    "residual": "stores the residual stream, which stock would add up again in each norm",
+    "channel_scale": "stores a factor that stock would compute again for each pixel",
+    "rotary_table": "stores sines or cosines that stock would compute again in each layer",
+    "reduction_hint": "keeps a norm's row in registers",
+    "transpose_tiles": "lets Inductor try oblong tiles for a transposing copy",
+    "pdl": "overlaps with a kernel of ours, by programmatic dependent launch",
+}
+
+NAMES = (*STRATEGIES, *FUSIONS, *REGIONS, *RULES)

@@ -1,0 +1,138 @@
+"""Compiles a function of tensors by itself, as stock Inductor would, in the middle of another compile."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, tracing
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.debug import DebugContext
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from inductor_ext import _patches, _stage
+
+from . import precompile
+
+# Whatever the graph round it is compiled for, this code runs now, from Python, and leaves no files.
+_SETTINGS = {
+    "cpp_wrapper": False,
+    "fx_wrapper": False,
+    "graph_partition": False,
+    "nan_asserts": False,
+    "profile_bandwidth": False,
+    "trace.enabled": False,
+    "triton.autotune_at_compile_time": False,
+    "triton.cudagraphs": False,
+    "triton.store_cubin": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A tensor's layout, with numbers for its sizes."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def like(example: torch.Tensor) -> "Operand | None":
+        """At the sizes of the call being compiled, without a guard. None if a size depends on data."""
+        size, stride = (
+            tuple(n if isinstance(n, int) else n.node.hint for n in values)
+            for values in (example.shape, example.stride())
+        )
+        return None if None in (*size, *stride) else Operand(size, stride, example.dtype, example.device)
+
+    @property
+    def layout(self) -> ir.FixedLayout:
+        return ir.FixedLayout(
+            self.device, self.dtype, *map(ir.convert_shape_to_inductor, (self.size, self.stride))
+        )
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device=self.device)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Sets aside the state of the compile that is under way. Everything below must run inside this block."""
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    with (
+        unset_fake_temporarily(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        _stage.standalone(),
+        precompile.unbundled(),
+        _patches.KERNEL_COUNT.during(0),
+        inductor_config.patch(_SETTINGS),
+        tracing(TracingContext(mode)),
+        V.set_fake_mode(mode),
+        V.set_aot_compilation(False),
+        V.set_debug_handler(DebugContext()),
+        # Inductor's selector asks the current graph for the values of sizes.
+        V.set_graph_handler(GraphLowering(GraphModule({}, _returning([])), shape_env=mode.shape_env)),
+    ):
+        yield
+
+
+def _returning(results: Sequence[Any], graph: Graph | None = None) -> Graph:
+    graph = graph or Graph()
+    graph.output(tuple(results))
+    return graph
+
+
+def trace(function: Callable[..., torch.Tensor], operands: Sequence[Operand]) -> GraphModule:
+    """The graph of a function with one result, after Inductor's decompositions."""
+    with V.fake_mode, enable_python_dispatcher():
+        fakes = [operand.empty() for operand in operands]
+        module = make_fx(lambda *tensors: (function(*tensors),), select_decomp_table())(*fakes)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def of_lowering(lower: Callable[..., ir.TensorBox], like: GraphModule) -> GraphModule:
+    """A graph with the inputs and the result of `like`, whose one node `lower` turns into Inductor's IR."""
+
+    def lowering(*inputs: ir.TensorBox) -> ir.TensorBox:
+        return lower(*inputs)
+
+    lowering._inductor_lowering_function = True  # type: ignore[attr-defined]
+    graph = Graph()
+    inputs = [graph.node_copy(node) for node in like.graph.find_nodes(op="placeholder")]
+    result = graph.call_function(lowering, tuple(inputs))
+    result.meta["val"] = _result(like)
+    return GraphModule({}, _returning([result], graph))
+
+
+def _result(module: GraphModule) -> torch.Tensor:
+    return module.graph.output_node().args[0][0].meta["val"]
+
+
+def generate(module: GraphModule) -> str:
+    """The wrapper code. Its kernels start to compile in Inductor's workers."""
+    output = module.graph.output_node()
+    output.meta |= {"user_visible_output_idxs": [0], "original_output_strides": [_result(module).stride()]}
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    graph = GraphLowering(module, inputs, V.fake_mode.shape_env, is_inference=True, layout_opt=False)
+    with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
+        graph.run(*inputs)
+        return str(graph.codegen()[0].value)
+
+
+def load(code: str) -> Callable[..., torch.Tensor]:
+    """Waits for the kernels of the wrapper `code`, and returns it as a function."""
+    call = PyCodeCache.load(code).call
+    return lambda *tensors: call(list(tensors))[0]

@@ -1,0 +1,58 @@
+"""A region of a graph that can be computed in several ways, as the tuner takes it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .policy import TIE
+
+_FLOAT32_NOISE = 2**-16  # what another order of summation may change
+
+
+def close(got: torch.Tensor, wanted: torch.Tensor, rounding: float = _FLOAT32_NOISE) -> bool:
+    """Whether the results differ by four roundings at most, both overall and in their worst element.
+
+    Errors are relative to the whole result, since an element in which terms cancel keeps their error.
+    `rounding` is the relative error of one operation, where that is more than the dtype's.
+    """
+    tolerance = 4 * max(torch.finfo(wanted.dtype).eps, rounding)
+    wide, difference = torch.promote_types(wanted.dtype, torch.float32), got - wanted
+    norms = (
+        [torch.linalg.vector_norm(x, p, dtype=wide) for x in (difference, wanted)] for p in (2, torch.inf)
+    )
+    return all(bool(error <= tolerance * size) for error, size in norms)
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    name: str
+    """That of the optimisation, in `_optimisations.REGIONS`."""
+    function: Callable[..., Any]
+    """Takes the region's inputs, and gives its result."""
+    is_lowering: bool = False
+    """Whether `function` works on Inductor's IR, and not on tensors."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    node: Node
+    """Where it is in the graph, for the report."""
+    inputs: Sequence[torch.Tensor]
+    """Fake tensors, in the layouts that the region will meet."""
+    stock: Callable[..., torch.Tensor]
+    """Takes the inputs, and gives the result as stock computes it, in the layout that its readers need."""
+    candidates: Sequence[Candidate]
+    arguments: object = ()
+    """All else that the functions depend on. Its `repr` goes into the cache key."""
+    prepare: Callable[..., object] = lambda *inputs: None
+    """Gets the random inputs, and updates in place those that need particular values, such as a mask."""
+    agrees: Callable[[torch.Tensor, torch.Tensor], bool] = close
+    """Takes a candidate's result and stock's."""
+    limit: float = 1 + TIE
+    """The most that a candidate may take, as a multiple of stock's time. Its rule has shown gains beyond the
+    region, such as a fusion with a neighbour, so it needs no margin here."""
+    why_untimed: str | None = None
+    """Why the region cannot be run by itself, if so. The first candidate then applies by its rule."""

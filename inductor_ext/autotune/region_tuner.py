@@ -1,0 +1,167 @@
+"""Chooses between stock's code for a region and the candidates for it."""
+
+import contextlib
+import functools
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch._inductor import ir
+from torch.fx import Graph, GraphModule
+
+from inductor_ext import _describe, _optimisations, _record, _target
+from inductor_ext.problem.device import Device
+
+from . import cache, selector
+from .benchmark import standalone, timer
+from .benchmark.inputs import Block, Buffers, View, random_normal
+from .benchmark.standalone import Operand
+from .benchmark.timer import Timing
+from .outcome import Outcome
+from .region import Region
+from .selector import Program
+from .task import reason_for
+from .tuner import Tuner
+
+_STOCK = "stock"
+_ROUNDS = 15
+
+#: For each graph, the outcomes by key. Layers repeat, and the caches may be off.
+_known: "weakref.WeakKeyDictionary[Graph, dict[str, Outcome]]" = weakref.WeakKeyDictionary()
+
+
+def choose(region: Region) -> str | None:
+    """The name of the candidate to apply, or None for stock's code. Adds a row to the report."""
+    start = time.perf_counter()
+    try:
+        outcome = _decide(region)
+    except torch.OutOfMemoryError:  # perhaps stock's code needs more than there is, and ours does not
+        outcome = _by_rule(region.candidates[0].name, "there is no memory to time it")
+    except Exception as error:
+        outcome = Outcome(None, reason_for(error))
+    ours = min((us for name, us in outcome.times.items() if name != _STOCK), default=None)
+    ours = outcome.times.get(outcome.winner or "", ours)
+    _record.rewrite(
+        region.candidates[0].name,
+        region.node,
+        winner=outcome.winner or _STOCK,
+        ours=outcome.winner is not None,
+        reason=outcome.reason,
+        times=outcome.times,
+        refusals=outcome.refusals,
+        margin=round(outcome.times[_STOCK] / ours, 3) if ours else None,
+        tuning_seconds=round(time.perf_counter() - start, 3),
+        optimisations=(outcome.winner,) if outcome.winner else (),
+    )
+    return outcome.winner
+
+
+def _by_rule(name: str, why: str = "") -> Outcome:
+    return Outcome(name, f"by rule{f', as {why}' if why else ''}: {_optimisations.REGIONS[name]}")
+
+
+def _decide(region: Region) -> Outcome:
+    operands = [operand for operand in map(Operand.like, region.inputs) if operand]
+    why_untimed = "its sizes depend on data" if len(operands) < len(region.inputs) else region.why_untimed
+    if why_untimed or _target.current is not _target.Target.GPU:
+        return _by_rule(region.candidates[0].name, why_untimed or "")
+    with standalone.isolated():
+        tuner, known = RegionTuner(region, operands), _known.setdefault(region.node.graph, {})
+        if tuner.key not in known:
+            known[tuner.key] = _recall_or_tune(tuner)
+        return known[tuner.key]
+
+
+def _recall_or_tune(tuner: "RegionTuner") -> Outcome:
+    if not tuner.choices:
+        return Outcome(None, "Inductor's preprocessing functions or name filters removed its choices")
+    if outcome := cache.recall(tuner.key, tuner.choices):
+        tuner.replay(outcome)
+    else:
+        outcome = tuner.run()
+        cache.remember(tuner.key, outcome)
+    return outcome
+
+
+class RegionTuner(Tuner):
+    """Compiles stock's code and each candidate as a graph of its own. Works inside `standalone.isolated`."""
+
+    def __init__(self, region: Region, operands: Sequence[Operand]) -> None:
+        nodes = [ir.InputBuffer(name=f"input{i}", layout=x.layout) for i, x in enumerate(operands)]
+        self._candidates = {candidate.name: candidate for candidate in region.candidates}
+        choices = selector.preprocess(
+            [Program(name, nodes, nodes[0].layout, _optimisations.REGIONS[name]) for name in self._candidates]
+        )
+        layouts = [(x.size, x.stride, x.dtype) for x in operands]
+        key = cache.key([c.name for c in choices], layouts, region.arguments, Device.of(operands[0].device))
+        super().__init__(
+            _describe.op(region.node), key, [Program(_STOCK, nodes, nodes[0].layout, "baseline")], choices
+        )
+        self._region, self._operands = region, operands
+        self._functions: dict[str, Callable[..., torch.Tensor]] = {}
+
+    @functools.cached_property
+    def _stocks_graph(self) -> GraphModule:
+        return standalone.trace(self._region.stock, self._operands)
+
+    @functools.cached_property
+    def _inputs(self) -> list[torch.Tensor]:
+        """Random tensors. The user's tensors and random state are not touched."""
+        operands = {f"input{i}": operand for i, operand in enumerate(self._operands)}
+        blocks = {
+            name: Block(x.layout.storage_size(), x.dtype, str(x.device)) for name, x in operands.items()
+        }
+        buffers = Buffers(blocks, random_normal(1), positive=())
+        inputs = [buffers.view(View(name, x.size, x.stride, 0)) for name, x in operands.items()]
+        self._region.prepare(*inputs)
+        return inputs
+
+    def run(self) -> Outcome:
+        device = self._operands[0].device
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            code = standalone.generate(self._stocks_graph)
+            self._builds(next(iter(self.choices)))  # while stock's kernels compile
+            self._functions[_STOCK] = standalone.load(code)
+            return super().run()
+
+    def build(self, name: str) -> bool:
+        if name not in self._functions:
+            candidate = self._candidates[name]
+            if candidate.is_lowering:
+                graph = standalone.of_lowering(candidate.function, like=self._stocks_graph)
+            else:
+                graph = standalone.trace(candidate.function, self._operands)
+            self._functions[name] = standalone.load(standalone.generate(graph))
+        return True
+
+    def _launch(self, name: str) -> Callable[[], torch.Tensor]:
+        return functools.partial(self._functions[name], *self._inputs)
+
+    def time(self, names: Sequence[str]) -> dict[str, Timing]:
+        return timer.measure({name: [self._launch(name)] for name in (_STOCK, *names)}, None, _ROUNDS)
+
+    def judge(self, name: str, timings: Mapping[str, Timing]) -> Outcome:
+        if not timings:
+            return _by_rule(name)
+        ours, stock = timings[name].warm, timings[_STOCK].warm
+        speed = f"{stock / ours:.2f}x {_STOCK}"
+        if _target.forced():
+            return Outcome(name, f"forced, at {speed}")
+        return (
+            Outcome(name, speed)
+            if ours <= self._region.limit * stock
+            else Outcome(None, f"{name} ran at {speed}")
+        )
+
+    def verify(self, name: str) -> str | None:
+        # Ours runs first, so that memory which it fails to write cannot hold stock's result of this run.
+        got, wanted = self._launch(name)(), self._launch(_STOCK)()
+        if (got.shape, got.dtype) == (wanted.shape, wanted.dtype) and self._region.agrees(got, wanted):
+            return None
+        where = f"{self.op} {_describe.result(self._region.node)}"
+        warnings.warn(
+            f"inductor_ext dropped {name} for {where}: the result differs from stock's.", stacklevel=1
+        )
+        return "its result differs from stock's"

@@ -1,0 +1,84 @@
+"""A change to a call of `scaled_dot_product_attention`, and the region in which it is timed."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+from torch.utils._pytree import tree_map_only
+
+from inductor_ext.autotune.region import Candidate, Region
+
+from . import _graph, masks
+from ._graph import example
+
+BY_TOKEN = [0, 2, 1, 3]  # the order in memory in which the heads of a token lie side by side
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    arguments: dict[str, Any]
+    """Those that take the place of the call's own."""
+    copies_mask: bool = False
+    reorders_query: bool = False
+
+    def operands(self, call: dict[str, Any], tensors: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+        """The operands that it computes. `tensors` is `call` with proxies or tensors in place of nodes."""
+        new = {"query": laid_out(tensors["query"], BY_TOKEN)} if self.reorders_query else {}
+        if self.copies_mask:
+            new["attn_mask"] = masks.for_fused_kernels(
+                tensors["attn_mask"], example(call["attn_mask"]), dtype
+            )
+        return new
+
+
+def laid_out(x: Any, order: Sequence[int]) -> Any:
+    """The same tensor or proxy, with its dimensions in this order in memory."""
+    return x.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
+
+
+def order_of(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, from the outermost in memory to the innermost."""
+    return list(torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)[0])
+
+
+def region(
+    name: str, node: Node, call: dict[str, Any], before: Change, after: Change, order: Sequence[int]
+) -> Region:
+    """The call with the change `before`, against that with `after`. The result is needed in `order`."""
+    values = [*(call | before.arguments).values(), *after.arguments.values()]
+    sources = list(dict.fromkeys(value for value in values if isinstance(value, Node)))
+    dtype, cast = example(node).dtype, _graph.is_under_autocast(node)
+
+    def attend(change: Change, *inputs: torch.Tensor) -> torch.Tensor:
+        tensors = dict(torch.fx.map_arg(call | change.arguments, dict(zip(sources, inputs, strict=True)).get))
+        tensors |= change.operands(call, tensors, dtype)
+        if cast:
+            tensors = tree_map_only(
+                torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tensors
+            )
+        return laid_out(F.scaled_dot_product_attention(**tensors), order)
+
+    def prepare(*inputs: torch.Tensor) -> None:
+        tensors = dict(zip(sources, inputs, strict=True))
+        old, new = (tensors.get((call | change.arguments).get("attn_mask")) for change in (before, after))
+        if old is not None:
+            masks.fill_alike(old, new, causal=bool(after.arguments.get("is_causal")))
+
+    cuda = torch.backends.cuda
+    kernels = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+    forms = [
+        (torch.fx.map_arg(call | change.arguments, sources.index), change.copies_mask, change.reorders_query)
+        for change in (before, after)
+    ]
+    return Region(
+        node,
+        list(map(example, sources)),
+        functools.partial(attend, before),
+        [Candidate(name, functools.partial(attend, after))],
+        arguments=(forms, order, cast, dtype, kernels, torch._C._get_sdp_priority_order()),
+        prepare=prepare,
+    )

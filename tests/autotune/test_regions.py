@@ -1,0 +1,223 @@
+"""Regions that are no matmul pass the same gate: timed against stock, verified, cached and reported."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers.convolutions import channels_last
+from helpers.support import DEVICE, INF, assert_same, f16, launches, meta, rewrites
+from torch._inductor import config as inductor_config
+from torch._inductor import select_algorithm
+from torch._inductor.utils import run_and_get_code
+
+import inductor_ext
+from inductor_ext import _optimisations, config
+from inductor_ext.autotune import region, region_tuner
+from inductor_ext.autotune.benchmark import standalone, timer
+from inductor_ext.autotune.benchmark.timer import Timing
+from inductor_ext.lowering.fx_passes.post_grad import bmm_to_mm
+from inductor_ext.lowering.layout import group_norm, pooling, upsample
+from inductor_ext.report import Report
+
+sdpa = F.scaled_dot_product_attention
+
+
+def random(*shape):
+    return torch.randn(shape, device=DEVICE).to(f16)
+
+
+def causal(q):
+    steps = torch.arange(q.shape[2], device=q.device)
+    return steps[:, None] >= steps
+
+
+def padded(q, lengths):
+    keys = (torch.arange(16, device=q.device) < lengths[:, None])[:, None, None]
+    return sdpa(q, q, q, keys.expand(-1, 1, 16, -1))
+
+
+def by_one_weight(x, w):
+    return torch.bmm(x.transpose(0, 1), w.expand(6, -1, -1)).relu()
+
+
+HEADS = 2, 2, 16, 16
+PROGRAMS = {
+    "group_norm": lambda: (
+        lambda x, bias: F.group_norm(x, 2, None, bias),
+        channels_last(random(2, 8, 8, 8)),
+        random(8),
+    ),
+    "upsample": lambda: (lambda x: F.interpolate(x, (9, 11), mode="bilinear"), random(1, 3, 4, 5)),
+    "pooling": lambda: (
+        lambda x, w: F.conv2d(x, w).relu().mean((2, 3)),
+        channels_last(random(2, 8, 16, 8)),
+        random(8, 8, 1, 1),
+    ),
+    "bmm_to_mm": lambda: (by_one_weight, random(4, 6, 16), random(16, 24) / 4),
+    "sdpa_mask causal": lambda: (lambda q: sdpa(q, q, q, causal(q)), random(*HEADS)),
+    "sdpa_mask added": lambda: (
+        lambda q: sdpa(q, q, q, torch.where(causal(q), 0, -INF).half()),
+        random(*HEADS),
+    ),
+    "sdpa_mask open": lambda: (lambda q: sdpa(q, q, q, causal(q)[-1:].expand(16, 16)), random(*HEADS)),
+    "sdpa_mask padding": lambda: (padded, random(*HEADS), torch.tensor([16, 9], device=DEVICE)),
+    "sdpa_mask copied": lambda: (lambda q, bias: sdpa(q, q, q, bias.mT), random(*HEADS), random(2, 16, 16)),
+    "sdpa_query": lambda: (
+        lambda q, w: F.linear(sdpa(q, q, q).transpose(1, 2).contiguous().flatten(2), w),
+        random(*HEADS),
+        random(8, 32) / 4,
+    ),
+}
+
+
+@pytest.fixture
+def run(track, monkeypatch):
+    """Compiles with scripted times for stock's region and for ours. Gives the rows and the code."""
+    for module, name in ((group_norm, "_LEAST_ELEMENTS"), (upsample, "_LARGE"), (pooling, "_LARGE")):
+        monkeypatch.setattr(module, name, 1)
+    monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda node: True)
+
+    def run(program, ours=50, **settings):
+        fn, *args = PROGRAMS[program]() if isinstance(program, str) else program
+        track.times = lambda name: Timing(*[ours if name in _optimisations.REGIONS else 100] * 2, 10)
+        torch._dynamo.reset()
+        with (
+            config.patch(
+                {"mode": "auto", "effort": "quick", "disable": _optimisations.STRATEGIES, **settings}
+            ),
+            inductor_config.patch(force_layout_optimization=True),
+            torch.no_grad(),
+            rewrites() as made,
+        ):
+            got, (code,) = run_and_get_code(torch.compile(fn, fullgraph=True), *args)
+        torch.testing.assert_close(got, fn(*args), atol=5e-3, rtol=5e-3)
+        return [
+            row
+            for row in made
+            if not row.reason.startswith("by rule:") or row.winner in _optimisations.REGIONS
+        ], code
+
+    return run
+
+
+def statements(code):
+    return [line for line in code.splitlines() if line.startswith(" ") and "#" not in line]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.filterwarnings("error:inductor_ext")
+def test_a_candidate_applies_only_if_it_is_no_slower(run, program):
+    name = program.split()[0]
+    with inductor_config.patch(force_disable_caches=True):
+        (won,), ours = run(program)
+        (lost,), stocks = run(program, ours=160)
+    assert (won.winner, won.ours, won.optimisations) == (name, True, (name,))
+    assert (won.times, won.margin, won.reason) == ({"stock": 100, name: 50}, 2, "2.00x stock")
+    assert (lost.winner, lost.ours, lost.reason) == ("stock", False, f"{name} ran at 0.62x stock")
+    assert Report([], [won, lost]).saved_us == 50
+    assert statements(ours) != statements(stocks)
+
+
+def twice(q):
+    return sdpa(y := sdpa(q, q, q, causal(q)).contiguous(), y, y, causal(q))
+
+
+def test_equal_regions_are_timed_once_and_each_has_a_row(run, track):
+    with inductor_config.patch(force_disable_caches=True):
+        made, _ = run((twice, random(*HEADS)))
+    assert ([row.margin for row in made], track.races) == ([2, 2], 1)
+    assert made[0].source.startswith("test_regions.py:")
+
+
+def test_an_outcome_is_cached_for_its_sizes(run, track):
+    first, _ = run("bmm_to_mm")
+    assert (run("bmm_to_mm", ours=500)[0], track.races) == (first, 1)
+    run((by_one_weight, random(8, 6, 16), random(16, 24) / 4))
+    assert track.races == 2
+
+
+def test_feedback_savers_see_a_region(run, monkeypatch):
+    seen = []
+    savers = [lambda timings, op, *_: seen.append((op, {choice.name: ms for choice, ms in timings.items()}))]
+    monkeypatch.setattr(select_algorithm.get_algorithm_selector_cache(), "feedback_saver_fns", savers)
+    run("upsample")
+    assert seen == [("upsample_bilinear2d", {"stock": 0.1, "upsample": 0.05})]
+
+
+@pytest.mark.parametrize("effort", ["quick", "none"])
+def test_a_wrong_candidate_is_dropped_with_a_warning(run, track, monkeypatch, effort):
+    right = bmm_to_mm._as_one
+    monkeypatch.setattr(bmm_to_mm, "_as_one", lambda x, w: right(x, w).roll(1, 0))
+    with pytest.warns(UserWarning, match="dropped bmm_to_mm for bmm 6x4x24 float16"):
+        (row,), _ = run("bmm_to_mm", effort=effort)
+    assert (row.ours, row.refusals) == (False, {"bmm_to_mm": "its result differs from stock's"})
+    assert track.races == (effort == "quick")
+
+
+@pytest.mark.parametrize(("error", "ours"), [(RuntimeError, False), (torch.OutOfMemoryError, True)])
+@pytest.mark.filterwarnings("ignore:inductor_ext")
+def test_a_failure_leaves_stocks_code_but_a_lack_of_memory_does_not(run, monkeypatch, error, ours):
+    def fail(*_):
+        raise error("no")
+
+    monkeypatch.setattr(timer, "measure", fail)
+    (row,), _ = run("upsample")
+    assert (row.ours, row.times) == (ours, {})
+    assert ("no memory to time it" if ours else "RuntimeError: no") in row.reason
+
+
+def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, track):
+    def fn(x, w):
+        return torch.bmm(x.transpose(0, 1), w.expand(x.shape[1], -1, -1)).relu()
+
+    compiled, w = torch.compile(fn), random(16, 24)
+    with config.patch(mode="auto", effort="quick", disable=_optimisations.STRATEGIES), rewrites() as made:
+        for rows in (4, 7):
+            torch._dynamo.mark_dynamic(x := random(rows, 6, 16).round(), 0)
+            assert_same(compiled(x, w.round()), fn(x, w.round()))
+    assert [bool(row.times) for row in made] == [True]
+
+
+def test_tuning_leaves_the_random_state_alone(run):
+    program = PROGRAMS["sdpa_mask padding"]()
+    before = torch.get_rng_state()
+    assert run(program)[0][0].ours
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_rows_come_back_once_from_inductors_cache(run, track):
+    with inductor_config.patch(fx_graph_cache=True):
+        cold, _ = run("sdpa_mask causal")
+        hits = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+        warm, _ = run("sdpa_mask causal")
+    assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+    assert warm == cold and len(cold) == 1
+    assert "sdpa_mask" in str(inductor_ext.report())
+
+
+@pytest.mark.interpreter  # with a GPU, the tests of grouped heads run it
+def test_grouped_heads_are_timed_against_their_repeat(monkeypatch):
+    """Only CUDA has these kernels, so this reads the code of the two sides."""
+    codes = []
+
+    def choose(it):
+        with standalone.isolated():
+            operands = list(map(standalone.Operand.like, it.inputs))
+            for function in (it.stock, it.candidates[0].function):
+                codes.append(launches(standalone.generate(standalone.trace(function, operands))))
+
+    def fn(q, k, v):
+        k, v = (x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (k, v))
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
+
+    monkeypatch.setattr(region_tuner, "choose", choose)
+    code = inductor_ext.testing.generated_code(fn, meta(2, 8, 64, 64), meta(2, 2, 64, 64), meta(2, 2, 64, 64))
+    attention = ["_scaled_dot_product_flash_attention"]
+    assert codes == [launches(code), attention] and len(codes[0]) > 1
+
+
+def test_results_agree_up_to_rounding_only():
+    wanted = torch.randn(1000).bfloat16()
+    one_wrong, one_nan = wanted.clone(), wanted.clone()
+    one_wrong[5], one_nan[5] = wanted[5] + 0.5, torch.nan
+    others = wanted * (1 + 2**-7), wanted * 1.1, one_wrong, one_nan
+    assert [region.close(other, wanted) for other in others] == [True, False, False, False]

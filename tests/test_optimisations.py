@@ -1,0 +1,171 @@
+"""Every optimisation has a name, shows in the report when it is used, and can be switched off."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import transformers_parts
+from helpers.convolutions import channels_last
+from helpers.support import decisions, f32, meta, python, rewrites
+from torch._inductor import config as inductor_config
+
+from inductor_ext import _cache, _compat, _optimisations, _selfcheck, _target, config, testing
+from inductor_ext.fusion.patterns import PATTERNS
+from inductor_ext.templates import conv, matmul
+
+aten, sdpa = torch.ops.aten, F.scaled_dot_product_attention
+
+
+def image(*size, dtype=torch.bfloat16):
+    return channels_last(meta(*size, dtype=dtype))
+
+
+def gradients(grad, x, w):
+    return aten.convolution_backward(
+        grad * 2, x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [1, 1, 0]
+    )[:2]
+
+
+def two_pre_norms(x, y):
+    stream = x + y
+    return stream + F.layer_norm(stream, (64,))
+
+
+def rotated(x, angles):
+    table = angles.cos().to(x.dtype)
+    return [x[i] * table for i in range(4)]
+
+
+def shared_heads(q, k):
+    k = k[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2)
+    return aten._scaled_dot_product_flash_attention(q, k, k)[0]
+
+
+X, W = image(64, 64, 28, 28), meta(64, 64, 1, 1)
+HEADS = meta(2, 8, 64, 64)
+PROGRAMS = {
+    "prologue": (lambda x, w: F.conv2d(x.relu(), w), X, W),
+    "bias_grad": (lambda g, x: (g.T @ x, g.sum(0)), meta(16384, 768), meta(16384, 768)),
+    "group_norm": (lambda x, w: F.conv2d(F.group_norm(x, 4), w), image(16, 64, 128, 128), W),
+    "upsample": (lambda x: F.interpolate(x, (56, 56), mode="bilinear"), X),
+    "pooling": (lambda x, w: F.conv2d(x, w).relu().mean((2, 3)), X, W),
+    "sdpa_mask": (
+        lambda q: sdpa(q, q, q, torch.ones(64, 64, dtype=torch.bool, device=q.device).tril()),
+        HEADS,
+    ),
+    "gqa": (shared_heads, HEADS, meta(2, 2, 64, 64)),
+    "bmm_to_mm": (
+        lambda x, w: torch.bmm(x.transpose(0, 1), w.expand(6, -1, -1)) + 1,
+        meta(4, 6, 16),
+        meta(16, 8),
+    ),
+    "activation": (lambda x: (F.gelu(x), x.tanh()), X),
+    "digamma": (torch.digamma, X),
+    "shrink": (F.hardshrink, X),
+    "linspace": (lambda x: torch.linspace(0, 1, 28, device=x.device) * x, X),
+    "cat": (lambda x, w, v: F.conv2d(torch.cat([F.conv2d(x, w).relu(), x], 1), v), X, W, meta(8, 128, 1, 1)),
+    "conv1d": (F.conv1d, meta(8, 64, 512), meta(64, 64, 3)),
+    "conv_input": (
+        lambda x, w: F.conv1d(F.gelu(F.group_norm(x, 512)), w),
+        meta(8, 512, 3999),
+        meta(512, 512, 3),
+    ),
+    "split_gradients": (gradients, X, X, image(64, 64, 3, 3)),
+    "gradient_layout": (gradients, meta(*X.shape), X, image(64, 64, 3, 3)),
+    "residual": (two_pre_norms, meta(8, 64), meta(8, 64)),
+    "channel_scale": (lambda x, s, w: x * F.conv2d(s, w).relu(), X, meta(64, 64, 1, 1), W),
+    "rotary_table": (rotated, meta(4, 8, 64), meta(64, dtype=f32)),
+    "reduction_hint": (lambda x: F.layer_norm(x, (768,)), meta(8, 1214, 768)),
+    "transpose_tiles": (lambda x: x.contiguous(memory_format=torch.channels_last), meta(16, 3, 512, 512)),
+    "pdl": (lambda x, w: F.linear(x.cumsum(0), w).softmax(-1), meta(4, 2048), meta(2048, 2048)),
+}
+
+
+def program_for(name):
+    """A function, its arguments, and a context in which it takes that optimisation."""
+    if name in PROGRAMS:
+        only = {"pdl": "^skinny", "prologue": "^implicit_gemm .*prologue$|^implicit_gemm 64x64x32$"}.get(
+            name, ""
+        )
+        return PROGRAMS[name], config.patch(mode="force", _only=only)
+    for check in _selfcheck.CHECKS:
+        if name in (check.label.split()[0], check.label.split()[-1]):
+            return (check.compute, *check.operands("cpu")), check.selected()
+    for pattern, *program in transformers_parts.catalogue(meta, 4 if name == "dequant" else 4096).values():
+        if name == pattern:
+            return program, config.patch(mode="force")
+    raise LookupError(name)
+
+
+def used(name, disable):
+    (fn, *args), context = program_for(name)
+    torch._dynamo.reset()
+    with context, config.patch(disable=disable), torch.no_grad(), decisions() as made, rewrites() as rows:
+        code = testing.generated_code(fn, *args)
+    return {name for row in (*made, *rows) for name in row.optimisations}, code
+
+
+# Fake CUDA tensors get no fused attention, which sdpa_query needs. test_regions.py runs it.
+@pytest.mark.parametrize("name", [name for name in _optimisations.NAMES if name != "sdpa_query"])
+def test_each_is_reported_and_can_be_switched_off(name, monkeypatch):
+    if name == "reduction_hint" and _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
+        pytest.skip("stock does it by itself")
+    monkeypatch.setattr(_target, "may_time", lambda: name == "transpose_tiles")
+    with (
+        inductor_config.patch(force_layout_optimization=True)
+        if name in PROGRAMS
+        else contextlib.nullcontext()
+    ):
+        (names_on, on), (names_off, off) = used(name, ()), used(name, name)
+    assert name in names_on and name not in names_off
+    assert on.partition("\n")[2] != off.partition("\n")[2]  # the first line numbers the graph
+
+
+def test_with_all_off_the_code_is_stocks():
+    def fn(x, w, q):
+        y = F.conv2d(F.group_norm(x, 4), w)
+        return F.hardshrink(F.gelu(y)).mean((2, 3)).digamma(), PROGRAMS["sdpa_mask"][0](q)
+
+    def code(**settings):
+        with config.patch(settings), torch.no_grad():
+            return testing.generated_code(fn, image(16, 64, 128, 128), W, HEADS).partition("\n")[2]
+
+    assert code(mode="force", disable=_optimisations.NAMES) == code(mode="off") != code(mode="force")
+
+
+def test_each_strategy_and_pattern_is_listed():
+    strategies = *matmul.STRATEGIES, *conv.STRATEGIES, *conv.WEIGHT_GRADIENT, conv.dgrad_strided
+    assert {strategy.NAME for strategy in strategies} == set(_optimisations.STRATEGIES)
+    assert ("prologue", *(pattern.NAME for pattern in PATTERNS)) == _optimisations.FUSIONS
+    assert len(set(_optimisations.NAMES)) == len(_optimisations.NAMES)
+
+
+def test_the_manual_has_each_name():
+    manual = (Path(__file__).parents[1] / "docs/optimisations.md").read_text()
+    assert [name for name in _optimisations.NAMES if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("value", ["gqa,cat", " cat  gqa ", ["gqa", "cat", "gqa"], {"cat", "gqa"}])
+def test_the_forms_of_the_setting(value):
+    before = _cache.stamp()
+    with config.patch(disable=value):
+        assert config.disable == ("cat", "gqa")
+        assert _cache.stamp() != before
+    assert config.disable == ()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("cat,gaq", "no optimisation is named 'gaq'; there are simple, .*, gqa,"), (True, "must be names")],
+)
+def test_a_wrong_name_gets_the_right_ones_and_changes_nothing(value, message):
+    with pytest.raises(ValueError, match=message):
+        config.disable = value
+    assert config.disable == ()
+
+
+def test_the_environment_sets_it():
+    program = "from inductor_ext import config; print(*config.disable)"
+    assert python("-c", program, INDUCTOR_EXT_DISABLE="PDL, cat") == "cat pdl\n"
