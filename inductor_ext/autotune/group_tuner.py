@@ -10,6 +10,7 @@ from inductor_ext import _failure, _switches, _target
 from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.tensor import real_name
+from inductor_ext.templates.heuristics import arch
 
 from . import policy
 from .benchmark import generate, repro, tf32, timer
@@ -26,7 +27,6 @@ from .tuner import Tuner
 
 _PRESCREENING_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
-_PDL_GAIN = 1.0  # microseconds that programmatic dependent launch gains in a model, and not in a benchmark
 
 
 class GroupTuner(Tuner):
@@ -106,7 +106,8 @@ class GroupTuner(Tuner):
 
     def rank(self, name: str, timings: Mapping[str, Timing]) -> float:
         """The gain from an early launch counts among our choices only. The baseline is beaten as measured."""
-        return self.gpu_time(timings[name]) - _PDL_GAIN * self.choices[name].config.pdl
+        gain = arch.of(self.group.problem.device).pdl_gain_us
+        return self.gpu_time(timings[name]) - gain * self.choices[name].config.pdl
 
     def judge(self, name: str, timings: Mapping[str, Timing]) -> Outcome:
         if not timings:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from inductor_ext import _switches, _target, config
 from inductor_ext.fusion.group import FusionGroup
+from inductor_ext.templates.heuristics import arch
 
 from .benchmark.request import BenchmarkRequest
 from .benchmark.timer import Timing
@@ -15,7 +16,6 @@ TIE = 0.01  # times that are closer than this share count as equal
 _NOISE = 0.03  # stock stays unless beaten by this share of its time
 _MODEL_MARGIN = 0.05  # as _NOISE, for an estimate
 _SUMS_MARGIN = 0.3  # the same, for a kernel with column sums, whose estimate is often that much too low
-_GAP = 1.3  # microseconds that a CUDA graph saves on a launch
 _HOPELESS = 1.25  # times the estimate for its parts, beyond which a merged group is not worth timing
 
 
@@ -86,7 +86,8 @@ def by_time(
         return Outcome(ours.name, f"forced, at {speed}")
     if my_time > limit * their_time:
         return Outcome(None, f"our best ran at {speed}")
-    if my_time > limit * _in_a_cuda_graph(their_time, other, ours):
+    gap = arch.of(group.problem.device).launch_gap_us
+    if my_time > limit * _in_a_cuda_graph(their_time, other, ours, gap):
         return Outcome(None, f"our best ran at {speed}, which CUDA graphs would undo")
     either_state = not (group.weights_are_cold and group.weights_exceed_l2)
     if either_state and max(mine.warm / theirs.warm, mine.cold / theirs.cold) > max(1, limit):
@@ -97,9 +98,9 @@ def by_time(
     return Outcome(ours.name, speed)
 
 
-def _in_a_cuda_graph(time: float, other: BenchmarkRequest, ours: BenchmarkRequest) -> float:
+def _in_a_cuda_graph(time: float, other: BenchmarkRequest, ours: BenchmarkRequest, gap: float) -> float:
     """The `time` of `other`, less the gaps between those of its launches that `ours` does not have."""
     extra = len(other.steps) - len(ours.steps)
     # cuDNN's larger kernels come after a memset.
     convolves = any(call.function.startswith("convolution") for call in other.library_calls)
-    return time - min(extra * _GAP, 0.2 * time) - convolves * min(_GAP, 0.05 * time)
+    return time - min(extra * gap, 0.2 * time) - convolves * min(gap, 0.05 * time)

@@ -13,6 +13,7 @@ from inductor_ext.problem.base import Problem
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import ROWS
 from inductor_ext.problem.prologue import Prologue
+from inductor_ext.templates.heuristics import cost
 
 from .origins import op_names
 from .pending import PendingOp
@@ -83,7 +84,7 @@ class FusionGroup:
         for kernel in (*self.before, *self.after):
             names = {dep.name for dep in kernel.read_writes.reads_and_writes()}
             moved = sum(hint(V.graph.get_numel(name)) * V.graph.get_dtype(name).itemsize for name in names)
-            cycles += self.problem.device.cycles_to_move(moved)
+            cycles += cost.of_moving(moved, self.problem.device)
         return cycles
 
     @property

@@ -4,8 +4,6 @@ import dataclasses
 
 import torch
 
-LAUNCH = 4000  # cycles
-MEMORY_BYTES = 16  # per SM and cycle
 REGISTERS = 65536  # of an SM
 
 
@@ -32,15 +30,6 @@ class Device:
             gpu.shared_memory_per_multiprocessor,
             gpu.L2_cache_size,
         )
-
-    @property
-    def mma_per_cycle(self) -> int:
-        """Dense 16-bit multiply-adds that one SM does in a cycle."""
-        return {(8, 0): 1024, (9, 0): 2048, (10, 0): 4096, (10, 3): 4096}.get(self.capability, 512)
-
-    def cycles_to_move(self, size: int) -> float:
-        """For a kernel that does nothing but read and write so many bytes."""
-        return LAUNCH + size / (MEMORY_BYTES * self.sms)
 
     def programs_per_sm(self, shared: int) -> int:
         """How many programs fit on one SM by shared memory, of which the driver takes 1 KB each."""

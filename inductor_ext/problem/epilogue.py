@@ -17,7 +17,8 @@ from .tensor import TMA_ALIGNMENT, is_multiple
 
 _FREE = frozenset({"constant", "to_dtype", "to_dtype_bitcast", "abs", "neg", "load", "store", "masked"})
 # Library functions take many instructions. Anything not named here counts as one.
-_DEAR = dict.fromkeys(("erf", "erfc", "tanh", "log", "log1p", "expm1", "sin", "cos", "pow", "lgamma"), 20) | {
+_INSTRUCTIONS = {
+    **dict.fromkeys(("erf", "erfc", "tanh", "log", "log1p", "expm1", "sin", "cos", "pow", "lgamma"), 20),
     "inline_asm_elementwise": 2, "truediv": 6, "exp": 6, "sigmoid": 10, "sqrt": 6, "rand": 80, "randn": 120,
     "reduction": 2,
 }  # fmt: skip
@@ -90,7 +91,7 @@ class Epilogue:
                 accesses += [
                     Access(name, simplify(i, region.size), region.size, region.masked) for name, i in found
                 ]
-            count = sum(_DEAR.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
+            count = sum(_INSTRUCTIONS.get(op, 1) for op in trace.ops_per_element if op not in _FREE)
             instructions += count * _share(region.size, output)
         written = {store.buffer for store in stores}
         slots = {name for region in regions for column_sum in region.sums for name in column_sum.buffers}

@@ -15,7 +15,6 @@ from .problem import Problem
 NAME = "depthwise"
 
 _UNROLLED = 16  # taps
-_TAPS_PER_CYCLE = 12  # on one SM. Each is a load.
 _ACROSS_CHANNELS = ((32, 64), (64, 32), (128, 16))
 _ALONG_PIXELS = ((1024, 1), (512, 1), (256, 2), (128, 4), (64, 16), (32, 16))
 
@@ -40,7 +39,8 @@ def config(problem: GemmProblem, epilogue: Epilogue, tile: Tile, template: str, 
     batches, pixels, *_ = problem.size
     across = ceil_div(problem.output.size[2], tile.n)
     programs = batches * ceil_div(pixels, tile.m) * across
-    per_element = taps / _TAPS_PER_CYCLE + epilogue.instructions / cost.LANES
+    gpu = problem.arch
+    per_element = taps / gpu.depthwise.tap_rate + epilogue.instructions / gpu.lanes
     busy = -(-hint(programs) // problem.device.sms) * tile.m * tile.n * per_element
     found = Config(
         name=f"{NAME} {tile.m}x{tile.n}",
@@ -49,8 +49,8 @@ def config(problem: GemmProblem, epilogue: Epilogue, tile: Tile, template: str, 
         warps=4,
         stages=1,
         programs=programs,
-        cycles=cost.LAUNCH + cost.smooth_max(busy, cost.traffic(problem, epilogue.bytes_per_element)),
+        cycles=gpu.launch + cost.smooth_max(busy, cost.traffic(problem, epilogue.bytes_per_element)),
         options={"unrolled": taps <= _UNROLLED},
         problem=problem,
     )
-    return with_more_tiles(found, epilogue, int(across), after_mma=False) if epilogue.sums else found
+    return with_more_tiles(found, epilogue, int(across), gpu, after_mma=False) if epilogue.sums else found

@@ -103,12 +103,17 @@ def block_of_channels(problem: Problem, vector: int) -> int:
 
 def step_cycles(problem: Problem, vector: int, strip: int, instructions: float) -> float:
     loaded = _loaded(problem, strip)
-    return vector * (strip * (problem.taps + instructions + 3) + loaded) + 2 * loaded + 20
+    return (
+        vector * (strip * (problem.taps + instructions + 3) + loaded)
+        + 2 * loaded
+        + problem.arch.depthwise.step
+    )
 
 
 def memory_cycles(problem: GemmProblem, epilogue: Epilogue, vector: int, per_sm: int) -> float:
     """It takes many programs, and wide loads, to keep memory busy."""
-    return cost.traffic(problem, epilogue.bytes_per_element) * (1 + 1 / per_sm + 0.15 * (vector == 1))
+    factor = 1 + 1 / per_sm + problem.arch.depthwise.scalar_loads * (vector == 1)
+    return factor * cost.traffic(problem, epilogue.bytes_per_element)
 
 
 def best_bands(rows: int, cycles: Callable[[int], float]) -> list[int]:
@@ -121,7 +126,7 @@ def constants(problem: Problem, strip: int, band: int) -> dict[str, int]:
 
 def _configs(problem: Problem, epilogue: Epilogue, phases: int, vector: int, strip: int) -> list[Config]:
     device, (whole, across), width = problem.device, problem.axes, block_of_channels(problem, vector)
-    down = _every(phases, whole)
+    down, gpu = _every(phases, whole), problem.arch
     height = THREADS * vector // width
     blocks = ceil_div(problem.x.size[0] * phases * ceil_div(across.outputs, strip), height)
     tiles = blocks * math.ceil(problem.groups / width)
@@ -136,10 +141,10 @@ def _configs(problem: Problem, epilogue: Epilogue, phases: int, vector: int, str
         per_sm = math.ceil(hint(tiles) * bands / device.sms)
         steps = band + warm_up * (1 if bands > 1 else 0.3)
         waves = math.ceil(per_sm / resident)
-        busy = max(per_sm * (steps * step + 300), waves * (steps + 2) * cost.LOAD_LATENCY)
+        busy = max(per_sm * (steps * step + gpu.depthwise.start), waves * (steps + 2) * gpu.load_latency)
         memory = memory_cycles(problem, epilogue, vector, per_sm)
         memory *= 1 + warm_up / band * (bands > 1)  # neighbouring bands read the same rows
-        return cost.LAUNCH + cost.smooth_max(1.3 * busy, memory)
+        return gpu.launch + cost.smooth_max(gpu.depthwise.issue * busy, memory)
 
     return [
         Config(

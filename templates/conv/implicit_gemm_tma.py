@@ -30,19 +30,6 @@ NAME = "implicit_gemm_tma"
 _M64 = 64
 _MOST_DIMENSIONS = 5
 
-# (rows, columns, groups, form, share of the peak rate)
-_TILES = (
-    (192, 128, 2, "unrolled", 0.97),
-    (128, 128, 2, "unrolled", 0.94),
-    (256, 64, 2, "unrolled", 0.8),
-    (128, 64, 2, "unrolled", 0.75),
-    (64, 128, 2, "unrolled", 0.75),
-    (128, 128, 2, "looped", 0.92),
-    (128, 256, 2, "cooperative", 1.0),
-    (256, 128, 2, "cooperative", 0.98),
-    (128, 128, 2, "cooperative", 0.93),
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class _Image(Tensor):
@@ -121,7 +108,10 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if not has_32_bit_coordinates(boxed.m):
         raise Unsupported("the count of pixels needs more than 31 bits")
     pingpong.require_along_k(boxed.a, boxed.b)
-    tiles = [(Tile(m, n, _depth(problem)), consumers, form, share) for m, n, consumers, form, share in _TILES]
+    tiles = [
+        (Tile(m, n, _depth(problem)), consumers, form, share)
+        for m, n, consumers, form, share in problem.arch.pingpong.conv_tiles
+    ]
     return [
         dataclasses.replace(
             config,

@@ -19,9 +19,6 @@ from ..heuristics import cost
 from ..matmul.gemm import GemmProblem
 from .geometry import Axis, Geometry
 
-_CUDNN_START = 1500  # cycles, on top of cuBLAS's
-_DEPTHWISE_RATE = 32  # cuDNN's multiply-adds per SM and cycle
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem(GemmProblem):
@@ -90,14 +87,15 @@ class Problem(GemmProblem):
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         """cuDNN is further from the GPU's limits than cuBLAS is."""
-        ideal = cost.vendor(self) - cost.LAUNCH
+        ideal, cudnn = cost.vendor(self) - self.arch.launch, self.arch.vendor
         if self.depthwise:
-            real = 1.25 * cost.smooth_max(ideal, hint(self.products) / (_DEPTHWISE_RATE * self.device.sms))
+            arithmetic = hint(self.products) / (cudnn.depthwise_rate * self.device.sms)
+            real = cudnn.depthwise * cost.smooth_max(ideal, arithmetic)
         elif self.channels * self.dtype.itemsize % TMA_ALIGNMENT:  # it pads them first
-            real = 2 * ideal
+            real = cudnn.conv_padded * ideal
         else:
-            real = ideal * (1.15 if self.taps > 1 else 1)
-        return cost.stock(self, epilogue) + _CUDNN_START + real - ideal
+            real = ideal * (cudnn.conv_taps if self.taps > 1 else 1)
+        return cost.stock(self, epilogue) + cudnn.conv_start + real - ideal
 
     def as_matmul(self) -> matmul.Problem | None:
         """If it has one tap, and the pixels that it reads are evenly spaced."""

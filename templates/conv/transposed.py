@@ -20,9 +20,6 @@ from ..matmul.gemm import GemmProblem
 from .geometry import Geometry
 from .problem import Problem
 
-# With a stride, over its time for as many products without.
-_CUDNN_OVERHEAD, _CUDNN_DEPTHWISE_OVERHEAD = 1.3, 3
-
 
 def problem_of(
     x: Tensor, weights: Tensor, output: Tensor, geometry: Geometry, **settings: Any
@@ -126,5 +123,6 @@ class StridedDgrad(GemmProblem):
         return self.conv.channels_last and all(is_multiple(n, vector) for n in (self.conv.channels, self.n))
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
-        overhead = _CUDNN_DEPTHWISE_OVERHEAD if self.conv.depthwise else _CUDNN_OVERHEAD
+        cudnn = self.arch.vendor
+        overhead = cudnn.strided_depthwise_dgrad if self.conv.depthwise else cudnn.strided_dgrad
         return cost.stock(self, epilogue) + (overhead - 1) * cost.vendor(self)

@@ -19,7 +19,7 @@ from inductor_ext.problem.tensor import ceil_div
 
 from ..base import Config
 from ..heuristics import cost
-from ..heuristics.column_reduction import ACROSS_WARPS, rows_kept
+from ..heuristics.column_reduction import rows_kept
 from ..heuristics.tile import Tile
 from ..matmul import pingpong
 from .im2col import Im2col
@@ -30,7 +30,6 @@ NAME = "weight_stationary"
 _MOST_STEPS = 12  # they are unrolled
 _MOST_BYTES = 1200  # of one filter
 _MOST_HELD = 48 << 10  # bytes of pixels in a program's registers
-_NARROW = 1.25  # times the estimate, if several programs copy the same pixels ahead for 32 columns each
 _SHORT_FILTER = 32  # values. With so few, the Gluon form has too few loads in flight.
 _WARPS = 4
 _OTHER_REGISTERS = 48  # of a thread in the Gluon form, besides pixels and sums
@@ -53,7 +52,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     problem.require_tensor_cores(since=(8, 0))
     if problem.depthwise:
         raise Unsupported("a depthwise convolution would leave its tiles almost empty")
-    device, found = problem.device, []
+    device, fitted, found = problem.device, problem.arch.weight_stationary, []
     in_registers = problem.dtype.itemsize == 2 and not pingpong.why_no_warp_groups(problem)
     for rows, widest, stages, most in _TILES:
         product = Im2col.of(problem, _bundle(problem, widest))
@@ -91,19 +90,19 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 stages=1,
                 programs=across * down,
                 cycles=_correction(product, stages, resident)
-                * (ACROSS_WARPS if form.get("KEPT") == 1 else 1)
-                * (_NARROW if stages > 1 and tile.n < min(64, product.n) else 1)
+                * (problem.arch.sums_across_warps if form.get("KEPT") == 1 else 1)
+                * (fitted.narrow if stages > 1 and tile.n < min(64, product.n) else 1)
                 * cost.straddling(product, tile, copies_ahead=stages > 1)
                 * cost.estimate(
                     product,
                     epilogue,
                     tile,
-                    rate=0.5 * cost.peak_rate(problem),
+                    rate=fitted.share * cost.peak_rate(problem),
                     stages=1 + max(stages, 1) * steps,
                     resident=resident,
-                    load_rate=cost.L2_BYTES * (1 + tile.n / tile.m),
+                    load_rate=problem.arch.l2_bytes * (1 + tile.n / tile.m),
                     overlapped=stages > 1,
-                    setup=2000,
+                    setup=fitted.setup,
                 ),
                 gluon=gluon,
                 problem=product,
@@ -118,15 +117,13 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def _correction(product: Im2col, stages: int, resident: int) -> float:
-    """Measured time over estimated time. Only wide loads gain from being copied ahead.
-
-    Such copies bypass L1, so each tap of a narrow group would fetch a sliver of a line from L2 again.
-    """
+    """Measured time over estimated time. Only wide loads gain from being copied ahead."""
+    fitted, conv = product.arch.weight_stationary, product.conv
     if stages == 0:
-        return 1 if product.conv.taps == 1 else 1.25 if product.conv.k <= _SHORT_FILTER else 0.9
-    wide = product.vector * product.dtype.itemsize >= 8 and product.conv.groups == 1
-    form = (0.85 if wide else 1.6) if stages > 1 else 1.2
-    return form * (1.7 if resident == 1 else 1)
+        return 1 if conv.taps == 1 else fitted.short_filter if conv.k <= _SHORT_FILTER else fitted.long_filter
+    wide = product.vector * product.dtype.itemsize >= 8 and conv.groups == 1
+    form = fitted.no_copies if stages == 1 else fitted.wide_copies if wide else fitted.narrow_copies
+    return form * (fitted.alone if resident == 1 else 1)
 
 
 def _bundle(problem: Problem, width: int) -> int:

@@ -19,9 +19,6 @@ from .weight_gradient import WeightGradient
 
 NAME = "wgrad_depthwise"
 
-_ADDING_UP = 40  # cycles for each tap, at the end of a program
-_TAIL, _TAIL_PER_TAP = 12000, 600  # cycles that the kernel takes beyond all that, as measured
-
 
 def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
     problem.require_static_pixels()
@@ -33,7 +30,7 @@ def configs(problem: WeightGradient, epilogue: Epilogue) -> list[Config]:
 
 
 def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: int) -> list[Config]:
-    conv, sms = problem.conv, problem.device.sms
+    conv, sms, gpu, fitted = problem.conv, problem.device.sms, problem.arch, problem.arch.depthwise
     rows, width = (int(axis.outputs) for axis in conv.axes)
     channels = depthwise_nhwc.block_of_channels(conv, vector)
     lanes, across = depthwise_nhwc.THREADS * vector // channels, math.ceil(conv.groups / channels)
@@ -46,21 +43,18 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
         """With the bands of blocks of strips that a program takes. All programs are on the GPU at once."""
         units = blocks * math.ceil(rows / band)
         turns = math.ceil(units / max(1, resident * sms // across))
-        tile = whole.split_among(math.ceil(units / turns))
+        tile = whole.split_among(math.ceil(units / turns), gpu)
         return tile, math.ceil(units / tile.splits)
 
     def cycles(band: int) -> float:
         tile, turns = shared(band)
         per_sm, steps = math.ceil(across * tile.splits / sms), turns * (band + warm_up)
-        busy = max(per_sm * (steps * step + _ADDING_UP * conv.taps), (steps + turns) * cost.LOAD_LATENCY)
-        memory = depthwise_nhwc.memory_cycles(problem, epilogue, vector, per_sm)
-        return (
-            cost.LAUNCH
-            + cost.smooth_max(1.3 * busy, memory)
-            + tile.reduction_cycles
-            + _TAIL
-            + _TAIL_PER_TAP * conv.taps
+        busy = max(
+            per_sm * (steps * step + fitted.wgrad_adding_up * conv.taps), (steps + turns) * gpu.load_latency
         )
+        memory = depthwise_nhwc.memory_cycles(problem, epilogue, vector, per_sm)
+        tail = tile.reduction_cycles(gpu) + fitted.wgrad_tail + fitted.wgrad_tail_per_tap * conv.taps
+        return gpu.launch + cost.smooth_max(fitted.issue * busy, memory) + tail
 
     return [
         Config(

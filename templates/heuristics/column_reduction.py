@@ -9,8 +9,8 @@ from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.partial_sums import fewest_slots
 
 from ..base import Config
+from .arch import Arch
 
-ACROSS_WARPS = 1.2  # times the estimate, if each tile's sums pass between warps
 _VECTOR = 8  # columns that a thread holds side by side
 
 
@@ -25,7 +25,7 @@ def rows_kept(epilogue: Epilogue, rows: int, cols: int, warps: int, after_mma: b
     return min(rows, 32 * warps * min(_VECTOR, cols) // cols)
 
 
-def with_more_tiles(config: Config, epilogue: Epilogue, across: int, after_mma: bool) -> Config:
+def with_more_tiles(config: Config, epilogue: Epilogue, across: int, gpu: Arch, after_mma: bool) -> Config:
     """A config of one tile to a program, with no more programs to a block of columns than there are slots."""
     down, (rows, cols) = int(config.programs) // across, (config.constants[f"BLOCK_{axis}"] for axis in "MN")
     slots = math.ceil(down / math.ceil(down / fewest_slots(epilogue.sums)))
@@ -34,6 +34,6 @@ def with_more_tiles(config: Config, epilogue: Epilogue, across: int, after_mma: 
         config,
         constants={**config.constants, "ACROSS": across, "TILES": int(config.programs), "KEPT": kept},
         programs=sympy.Integer(across * slots),
-        cycles=config.cycles * (ACROSS_WARPS if kept == 1 else 1),
+        cycles=config.cycles * (gpu.sums_across_warps if kept == 1 else 1),
         slots=slots,
     )

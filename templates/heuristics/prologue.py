@@ -9,9 +9,7 @@ from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.prologue import Prologue
 
 from ..base import Config
-from . import cost
-
-_LOADING = 6  # instructions for each element, to bring it through registers
+from . import arch
 
 
 def surely_saves(prologue: Prologue, config: Config, output: Matrix) -> bool:
@@ -28,5 +26,6 @@ def saving(prologue: Prologue, config: Config, output: Matrix, device: Device) -
     """Cycles, against a kernel of its own. Each column of tiles runs the code again."""
     elements, work = hint(sympy.prod(prologue.operand.size)) / device.sms, prologue.work
     repeats = -(-hint(output.size[2]) // config.constants["BLOCK_N"])
-    alone = cost.LAUNCH + elements * 2 * prologue.operand.dtype.itemsize / cost.MEMORY_BYTES
-    return alone - repeats * elements * (work.instructions + _LOADING) / cost.LANES
+    gpu = arch.of(device)
+    alone = gpu.launch + elements * 2 * prologue.operand.dtype.itemsize / gpu.memory_bytes
+    return alone - repeats * elements * (work.instructions + gpu.prologue_overhead) / gpu.lanes

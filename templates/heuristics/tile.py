@@ -11,12 +11,10 @@ from inductor_ext._sizes import hint
 from inductor_ext.problem.tensor import ceil_div
 
 from ..parts.split_k import MOST_SPLITS
+from .arch import Arch
 
 if TYPE_CHECKING:
     from ..matmul.gemm import GemmProblem
-
-L2_BYTES = 52  # per SM and cycle
-_PARTIAL_EXCHANGE = 2200  # a store, an atomic and a load, one after the other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +73,12 @@ class Tile:
         wanted = {min(int(fill * factor), steps // 2, most) for factor in (0.5, 1, 2)}
         # No program is left without a block.
         counts = sorted({math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1})
-        return [self.split_among(n) if slice_groups else dataclasses.replace(self, splits=n) for n in counts]
+        return [
+            self.split_among(n, problem.arch) if slice_groups else dataclasses.replace(self, splits=n)
+            for n in counts
+        ]
 
-    def split_among(self, count: int) -> "Tile":
+    def split_among(self, count: int, gpu: Arch) -> "Tile":
         """That many programs, or a few less, in as many crews as add up soonest."""
         root = min(math.isqrt(count), MOST_SPLITS)
         forms = [
@@ -90,14 +91,14 @@ class Tile:
             for size, slice_groups in forms
         ]
         return min(
-            (tile for tile in tiles if tile.splits >= 0.95 * most), key=lambda tile: tile.reduction_cycles
+            (tile for tile in tiles if tile.splits >= 0.95 * most),
+            key=lambda tile: tile.reduction_cycles(gpu),
         )
 
-    @property
-    def reduction_cycles(self) -> float:
+    def reduction_cycles(self, gpu: Arch) -> float:
         """Cycles from the end of the last share to the tile's total."""
         rounds = [count for count in (self.splits // self.slice_groups, self.slice_groups) if count > 1]
-        return sum(_PARTIAL_EXCHANGE + count * self.m * self.n * 4 / L2_BYTES for count in rounds)
+        return sum(gpu.split_k_exchange + count * self.m * self.n * 4 / gpu.l2_bytes for count in rounds)
 
     @property
     def slice_constants(self) -> dict[str, int]:

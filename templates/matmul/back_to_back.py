@@ -18,7 +18,6 @@ from .problem import Problem
 NAME = "back_to_back"
 
 WIDEST = 256  # of the input and of the output: a program holds whole rows of both
-_STEP = 100  # cycles that a block of the hidden layer waits
 
 # (rows, width of a block of the hidden layer, warps, stages)
 _TILES = ((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3))
@@ -48,6 +47,7 @@ class BackToBack(Problem):
 def configs(problem: BackToBack, epilogue: Epilogue) -> list[Config]:
     problem.require_tensor_cores(since=(8, 0))
     assert problem.prologue
+    gpu, fitted = problem.arch, problem.arch.back_to_back
     device, found, runs = problem.device, [], _runs(int(problem.first.k))
     depth, width = sum(length for _, length in runs), Tile(16, WIDEST, 16).cut_to(problem).n
     for rows, hidden, warps, stages in _TILES:
@@ -57,11 +57,11 @@ def configs(problem: BackToBack, epilogue: Epilogue) -> list[Config]:
         resident = min(device.programs_per_sm(shared), REGISTERS // (32 * warps * registers))
         if not resident or registers > 240:
             continue
-        # A block of the hidden layer, in cycles. Programs that share an SM overlap a little of their work.
-        multiplying = rows * hidden * (depth + width) / (0.8 * cost.peak_rate(problem))
-        activating = rows * hidden * (problem.prologue.work.instructions + 4) / cost.LANES
-        block = (multiplying + activating + _STEP) * (0.85 if resident > 1 else 1)
-        block = max(block, 2 * hidden * (depth + width) / cost.L2_BYTES)
+        # A block of the hidden layer, in cycles.
+        multiplying = rows * hidden * (depth + width) / (fitted.share * cost.peak_rate(problem))
+        activating = rows * hidden * (problem.prologue.work.instructions + 4) / gpu.lanes
+        block = (multiplying + activating + fitted.wait) * (fitted.shared_sm if resident > 1 else 1)
+        block = max(block, 2 * hidden * (depth + width) / gpu.l2_bytes)
         rate = rows * width * hidden / block
         found.append(
             Config(

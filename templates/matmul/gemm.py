@@ -17,7 +17,8 @@ from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.partial_sums import ColumnSum
 from inductor_ext.problem.tensor import Tensor
 
-from ..heuristics import cost
+from ..heuristics import arch, cost
+from ..heuristics.arch import Arch
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -58,6 +59,11 @@ class GemmProblem(abc.ABC):
 
         @property
         def weights(self) -> Tensor: ...
+
+    @property
+    def arch(self) -> Arch:
+        """The cost model's constants for its GPU."""
+        return arch.of(self.device)
 
     @property
     def m(self) -> sympy.Expr:

@@ -11,22 +11,15 @@ from .problem import Problem
 
 NAME = "persistent"
 
-_DESCRIPTORS = 5600  # cycles to build them
 _BARRIERS = 1024  # bytes of shared memory, with the room in which descriptors are built
-
-# (tile for 16-bit operands, width of an epilogue piece, warps, programs per SM, share of the peak rate)
-_TILES = (
-    (Tile(128, 256, 64), 64, 8, 1, 0.95),
-    (Tile(128, 64, 64), 64, 4, 2, 0.7),
-)
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     problem.require_tensor_cores(since=(9, 0))
     problem.require_tma()
-    device, found = problem.device, []
-    for tile, piece, warps, resident, share in _TILES:
-        tile = tile.scaled_to(problem)
+    device, fitted, found = problem.device, problem.arch.persistent, []
+    for shape, piece, warps, resident, share in fitted.tiles:
+        tile = Tile(*shape).scaled_to(problem)
         room = min(device.shared_per_program, device.shared_per_sm // resident - 1024) - _BARRIERS
         room -= tile.m * piece * _staging_bytes(problem, epilogue)
         stages = min(5, room // tile.stage_bytes(problem) - (1 if problem.tf32 else 0))
@@ -42,7 +35,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 stages=stages,
                 programs=Min(tile.count(problem), resident * device.sms),
                 cycles=cost.estimate(
-                    problem, epilogue, tile, rate=rate, stages=stages, resident=resident, setup=_DESCRIPTORS
+                    problem, epilogue, tile, rate=rate, stages=stages, resident=resident, setup=fitted.setup
                 ),
             )
         )

@@ -18,7 +18,7 @@ from inductor_ext.problem.matrix import Matrix, along_k
 from inductor_ext.problem.tensor import has_32_bit_coordinates, is_multiple
 
 from ..base import Config
-from ..heuristics import cost
+from ..heuristics import arch, cost
 from ..heuristics.tile import Tile
 from ..parts import team
 from . import tensor_core
@@ -27,30 +27,12 @@ from .problem import Problem
 
 NAME = "pingpong"
 
-_SETUP = 4400  # cycles to build the descriptors and hand out the registers
-_FIRST_FETCH = 3  # cycles for each unrolled instruction: in a model, a kernel's code comes from memory
-_SCATTERING = {True: 1.2, False: 2.3}  # cycles for an element that is stored alone, if looped and if not
-_EXCHANGE = 4000  # cycles that a team adds to a slab's epilogue, fitted to a LayerNorm over six tiles
-_SPILLING = 1.5  # times the estimate. Not fitted: it keeps such a tile from being chosen untimed.
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
 _REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups
 
 #: (tile, groups, form, share of the peak rate)
 Tiles = Sequence[tuple[Tile, int, str, float]]
-
-_TILES = (
-    (Tile(192, 128, 64), 2, "unrolled", 0.97),
-    (Tile(128, 128, 64), 2, "unrolled", 0.94),
-    (Tile(128, 64, 64), 2, "unrolled", 0.75),
-    (Tile(64, 128, 64), 2, "unrolled", 0.75),
-    (Tile(128, 128, 64), 3, "looped", 0.92),
-    (Tile(128, 128, 64), 2, "looped", 0.92),
-    (Tile(64, 128, 64), 2, "looped", 0.75),
-    (Tile(128, 256, 64), 2, "cooperative", 1.0),
-    (Tile(256, 128, 64), 2, "cooperative", 0.98),
-)
-_EXACT_TILES = ((Tile(128, 128, 64), 2, "cooperative", 0.95),)
 
 
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
@@ -63,10 +45,10 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     # With nothing to read or write by pointer, the result leaves by TMA.
     direct = len(dtypes) == len(epilogue.stores) and len(set(dtypes)) == 1 and dtypes[0].itemsize == 2
     direct &= not (epilogue.tile_loads or epilogue.reduces or epilogue.sums or problem.offsets)
-    tiles = [
-        (dataclasses.replace(tile.scaled_to(problem), stacked=_stacks(problem, tile)), consumers, form, share)
-        for tile, consumers, form, share in (*_TILES, *(() if problem.fast_accum else _EXACT_TILES))
-    ]
+    fitted, tiles = problem.arch.pingpong, []
+    for shape, consumers, form, share in (*fitted.tiles, *(() if problem.fast_accum else fitted.exact_tiles)):
+        tile = Tile(*shape).scaled_to(problem)
+        tiles.append((dataclasses.replace(tile, stacked=_stacks(problem, tile)), consumers, form, share))
     if not (found := configs_for(problem, epilogue, tiles, direct)) and epilogue.reduces:
         raise Unsupported("no tile holds a whole row, or divides one among a team")
     return found
@@ -85,7 +67,7 @@ def require_along_k(a: Any, b: Matrix) -> None:
 
 
 def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: bool) -> list[Config]:
-    device, found = problem.device, []
+    device, fitted, found = problem.device, problem.arch.pingpong, []
     for tile, consumers, form, share in tiles:
         cooperative, looped = form == "cooperative", form == "looped"
         m64_tiles = tile.m // 64 // (consumers if cooperative else 1)
@@ -98,7 +80,7 @@ def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: 
         if (looped and not _may_loop(problem, epilogue, direct)) or (consumers > 2 and problem.offsets):
             continue
         if not problem.fast_accum:  # a block's sums are added up outside the tensor cores
-            share *= 0.85 if cooperative else 0.65
+            share *= fitted.exact_cooperative if cooperative else fitted.exact_in_turns
             if (m64_tiles + 1) * tile.n * problem.factors // 2 > _REGISTERS[consumers] - 32:
                 continue
         # A wide tile leaves in two pieces, which makes room for one more stage.
@@ -114,7 +96,8 @@ def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: 
             sms, slots = _slots(problem, tile, consumers, cooperative)
             counts |= slots
         spills = (epilogue.reduces and m64_tiles > 2) or (epilogue.sums and (m64_tiles > 2 or tile.n > 128))
-        scattering = tile.m * tile.n * epilogue.scattered_per_element * _SCATTERING[looped]
+        scattering = tile.m * tile.n * epilogue.scattered_per_element
+        scattering *= fitted.scattered_looped if looped else fitted.scattered_unrolled
         found.append(
             Config(
                 name=f"{NAME} {tile} {consumers} {form}",
@@ -123,8 +106,8 @@ def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: 
                 warps=4,
                 stages=1,
                 programs=Min(tile.count(problem), sms),
-                cycles=(_SPILLING if spills else 1)
-                * _row_reduction_penalty(ctas, epilogue)
+                cycles=(fitted.spilling if spills else 1)
+                * _row_reduction_penalty(ctas, epilogue, fitted)
                 * cost.estimate(
                     dataclasses.replace(problem, device=dataclasses.replace(device, sms=sms)),
                     epilogue,
@@ -134,8 +117,8 @@ def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: 
                     resident=1,
                     overlapped=not cooperative,
                     code=consumers * unrolled,
-                    setup=_SETUP + _FIRST_FETCH * consumers * unrolled,
-                    waits=scattering + (m64_tiles * _EXCHANGE if ctas > 1 else 0),
+                    setup=fitted.setup + fitted.first_fetch * consumers * unrolled,
+                    waits=scattering + (m64_tiles * fitted.row_exchange if ctas > 1 else 0),
                 ),
                 options={
                     "direct": direct,
@@ -183,11 +166,13 @@ def _ctas_per_row(problem: GemmProblem, epilogue: Epilogue, tile: Tile) -> int |
     return int(ctas) if ctas.is_Integer and ctas <= min(team.MOST_MEMBERS, problem.device.sms) else None
 
 
-def _row_reduction_penalty(ctas: int, epilogue: Epilogue) -> float:
+def _row_reduction_penalty(ctas: int, epilogue: Epilogue, fitted: arch.Pingpong) -> float:
     """Times the estimate. A team waits for its slowest member, and all reach for memory at once."""
     if ctas == 1:
         return 1
-    return (1 + max(ctas - 4, 0) / 40) * (1 + 0.07 * max(epilogue.bytes_per_element - 6, 0))
+    return (1 + fitted.row_cta * max(ctas - 4, 0)) * (
+        1 + fitted.row_byte * max(epilogue.bytes_per_element - 6, 0)
+    )
 
 
 def _stacks(problem: Problem, tile: Tile) -> bool:

@@ -16,10 +16,6 @@ from ..heuristics import cost
 from .gemm import GemmProblem
 
 _FILLS_AN_SM = 128 * 256  # elements of the result
-_LONG_K = 2048  # below it, hiding the stores under the next tile's MMAs can win
-_FP32_DEFICIT = 1.5  # our exact float32 kernel takes at least this many times as long as cuBLAS
-_UNALIGNED_SHARE = 0.2  # of its rate, that cuBLAS keeps on tensor cores if a matrix is not aligned
-_UNALIGNED_TRAFFIC = 1.8  # times its usual time, where memory bounds it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +63,8 @@ class Problem(GemmProblem):
         aligned = self.aligned and not self.output.why_not_tma()
         if aligned or self.exact_fp32:
             return cost.stock(self, epilogue)
-        slow = max(cost.vendor(self, _UNALIGNED_SHARE), _UNALIGNED_TRAFFIC * cost.vendor(self))
+        vendor = self.arch.vendor
+        slow = max(cost.vendor(self, vendor.unaligned_share), vendor.unaligned_traffic * cost.vendor(self))
         return cost.stock(self, epilogue) + slow - cost.vendor(self)
 
     def why_no_win(self, epilogue: Epilogue) -> str | None:
@@ -75,9 +72,9 @@ class Problem(GemmProblem):
         batches, m, n, k = self.hints
         if not self.aligned or min(m, n, k) < 256 or batches * m * n < _FILLS_AN_SM * self.device.sms:
             return None
-        if self.exact_fp32 and cost.stock(self, epilogue) < _FP32_DEFICIT * cost.vendor(self):
+        if self.exact_fp32 and cost.stock(self, epilogue) < self.arch.vendor.fp32_lead * cost.vendor(self):
             return "in exact float32 cuBLAS gains more in the product than fusion saves"
-        if not (epilogue.nodes or self.bias or self.offsets) and k >= _LONG_K:
+        if not (epilogue.nodes or self.bias or self.offsets) and k >= self.arch.vendor.long_k:
             return "cuBLAS is at the GPU's peak here, and there is nothing to fuse"
         return None
 

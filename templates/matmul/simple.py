@@ -36,11 +36,11 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 problem,
                 epilogue,
                 tile,
-                rate=cost.LANES / 3,
+                rate=problem.arch.pointers.simple_share * problem.arch.lanes,
                 stages=1,
                 resident=8,
                 # A first operand that every program shares comes from L1.
-                load_rate=cost.L2_BYTES * (1 + tile.m / tile.n if m <= tile.m else 1),
+                load_rate=problem.arch.l2_bytes * (1 + tile.m / tile.n if m <= tile.m else 1),
             ),
             options={"streamed": streamed},
         )

@@ -28,7 +28,6 @@ NAME = "skinny"
 MOST_ROWS = 64
 _WARPS = 8
 _REGISTERS = 150  # of a thread, for operands and sums
-_PDL_GAIN = 1200  # cycles
 
 # (columns, bytes of K for each warp in a step)
 _TILES = ((16, 256), (16, 128), (32, 128), (32, 64), (64, 64))
@@ -53,11 +52,11 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 problem,
                 epilogue,
                 tile,
-                rate=cost.peak_rate(problem) / 2,
+                rate=problem.arch.skinny.share * cost.peak_rate(problem),
                 stages=stages + 1,
                 resident=2,
                 # Rows that do not exist are not loaded.
-                load_rate=cost.L2_BYTES
+                load_rate=problem.arch.l2_bytes
                 * tile.stage_bytes(problem)
                 / (tile.k * (2 * problem.hints[1] + columns * size)),
             )
@@ -71,7 +70,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                     warps=_WARPS,
                     stages=1,
                     programs=tile.count(problem) * tile.splits,
-                    cycles=estimate - _PDL_GAIN * pdl,
+                    cycles=estimate - problem.arch.skinny.pdl_gain * pdl,
                     options={
                         "steps": tile.steps(problem),
                         "down": down,

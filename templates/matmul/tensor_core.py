@@ -1,52 +1,32 @@
 """One tile per program on tensor cores, with operands read by pointers. Takes any strides and alignment."""
 
-from collections.abc import Sequence
-
 from inductor_ext._failure import Unsupported
 from inductor_ext.problem.device import REGISTERS
 from inductor_ext.problem.epilogue import Epilogue
 
 from ..base import Config
 from ..heuristics import cost
+from ..heuristics.arch import PointerTiles
 from ..heuristics.column_reduction import with_more_tiles
 from ..heuristics.tile import Tile
 from .gemm import GemmProblem
 
 NAME = "tensor_core"
 
-_UNALIGNED_BYTES = 16  # per SM and cycle
 _ONES = 16  # columns that the template multiplies the first operand by, to sum it
-_SCATTERING = 5  # cycles for an element that is loaded or stored alone
-_EIGHT_WARPS = 1.08  # times the estimate: few such programs share an SM, so little hides their waits
-
-#: (tile for 16-bit operands, warps, stages at most, share of the peak rate)
-Tiles = Sequence[tuple[Tile, int, int, float]]
-
-_TILES = (
-    (Tile(128, 256, 64), 8, 3, 0.8),
-    (Tile(128, 128, 64), 8, 3, 0.75),
-    (Tile(128, 128, 32), 8, 4, 0.7),
-    (Tile(128, 64, 64), 4, 4, 0.65),
-    (Tile(64, 128, 64), 4, 4, 0.65),
-    (Tile(128, 64, 32), 4, 3, 0.55),
-    (Tile(64, 64, 64), 4, 5, 0.5),
-    (Tile(64, 64, 32), 4, 3, 0.45),
-    (Tile(64, 32, 128), 4, 5, 0.35),
-    (Tile(32, 32, 32), 2, 3, 0.2),
-)
 
 
 def configs(
-    problem: GemmProblem, epilogue: Epilogue, tiles: Tiles = _TILES, split: bool = False
+    problem: GemmProblem, epilogue: Epilogue, tiles: PointerTiles = (), split: bool = False
 ) -> list[Config]:
-    """With `split`, each tile's K is shared by as many programs as it takes to fill the GPU."""
+    """Other strategies pass their own `tiles`. With `split`, enough programs share each K to fill the GPU."""
     problem.require_tensor_cores(since=(8, 0))
-    device, found = problem.device, []
+    device, fitted, found = problem.device, problem.arch.pointers, []
     aligned = problem.aligned  # narrower loads cannot be copied asynchronously
     # A sum ties the tile to one layout. Otherwise Triton gives each load and store its own.
     scattered = epilogue.scattered_per_element if epilogue.reduces or epilogue.sums else 0
-    for whole, warps, most, share in tiles:
-        whole = whole.scaled_to(problem).cut_to(problem)
+    for shape, warps, most, share in tiles or fitted.tensor_core:
+        whole = Tile(*shape).scaled_to(problem).cut_to(problem)
         if whole.n < 16 or (epilogue.reduces and not holds_rows(problem, whole.n)):
             continue
         area = whole.m * whole.n * problem.factors
@@ -69,7 +49,7 @@ def configs(
                     warps=warps,
                     stages=stages,
                     programs=tile.count(problem) * tile.splits,
-                    cycles=(_EIGHT_WARPS if warps == 8 else 1)
+                    cycles=(fitted.eight_warps if warps == 8 else 1)
                     * cost.straddling(problem, tile, copies_ahead=aligned)
                     * cost.estimate(
                         problem,
@@ -78,8 +58,8 @@ def configs(
                         rate=rate,
                         stages=stages if aligned else 1,
                         resident=resident,
-                        load_rate=cost.L2_BYTES if aligned else _UNALIGNED_BYTES,
-                        waits=area * scattered * _SCATTERING,
+                        load_rate=None if aligned else fitted.unaligned_bytes,
+                        waits=area * scattered * fitted.scattered,
                     ),
                     workspace=tile.split_workspace(problem),
                     slots=tile.splits * bool(problem.operand_sum),
@@ -91,7 +71,9 @@ def configs(
     if split or problem.offsets or not epilogue.sums:
         return found
     return [
-        with_more_tiles(c, epilogue, problem.tiles_across(c.constants["BLOCK_N"]), after_mma=True)
+        with_more_tiles(
+            c, epilogue, problem.tiles_across(c.constants["BLOCK_N"]), problem.arch, after_mma=True
+        )
         for c in found
     ]
 

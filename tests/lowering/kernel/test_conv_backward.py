@@ -118,11 +118,11 @@ def test_a_data_gradient_takes_the_strategies_of_the_forward_pass(only, name):
 @pytest.mark.parametrize(("splits", "slice_groups"), [(3, 1), (6, 2), (12, 4)])
 @pytest.mark.parametrize("weight", [(16, 8, 1, 3), (8, 1, 3, 3)], ids=["wgrad", "wgrad_depthwise"])
 def test_programs_share_the_pixels_of_a_weight_gradient(monkeypatch, weight, splits, slice_groups):
-    def shared(tile, count):
+    def shared(tile, *_):
         return Tile(tile.m, tile.n, tile.k, splits=splits, slice_groups=slice_groups)
 
     monkeypatch.setattr(Tile, "split_among", shared)
-    monkeypatch.setattr(Tile, "k_splits", lambda tile, *_, **__: [shared(tile, 0)])
+    monkeypatch.setattr(Tile, "k_splits", lambda tile, *_, **__: [shared(tile)])
     conv = Conv((5, 8, 13, 15), weight, padding=1)
     x, weight = conv.operands()
     args = like_the_result(conv, conv(x, weight)), x, weight

@@ -104,7 +104,7 @@ def test_weights_that_are_more_than_cast_are_not_read_as_they_are():
     (decision,) = matches_eager(
         lambda x, w: F.linear(x, w.abs().to(x.dtype)), lambda: (q(5, 32), integers(40, 32))
     )
-    assert "narrow" not in decision.winner
+    assert "dequant" not in decision.winner
 
 
 def test_a_cast_of_broadcast_weights_is_no_failure():

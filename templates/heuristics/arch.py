@@ -1,0 +1,239 @@
+"""Every constant that was fitted to a GPU, in one record for each architecture.
+
+The defaults are Hopper's: they were fitted to the times of all candidates for a few hundred problems on H100
+and H200. The other architectures differ only in their rate of MMAs until someone fits them.
+
+Times are in cycles of an SM's clock, and rates are for one SM and cycle, unless a comment says otherwise. A
+"share" is a part of the peak rate, and a "factor" multiplies an estimate. A tile is (M, N, K) for 16-bit
+operands.
+"""
+
+import dataclasses
+
+from inductor_ext.problem.device import Device
+
+Shape = tuple[int, int, int]
+#: (tile, warps, stages at most, share)
+PointerTiles = tuple[tuple[Shape, int, int, float], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Vendor:
+    """cuBLAS and cuDNN."""
+
+    start: float = 2500  # on top of a launch
+    overhead: float = (
+        1.08  # factor on the ideal. It makes a large plain product a tie with ours, as measured.
+    )
+    long_k: int = 2048  # below it, hiding the stores under the next tile's MMAs can beat cuBLAS
+    fp32_lead: float = 1.5  # our exact float32 kernel takes at least this many times as long as cuBLAS
+    unaligned_share: float = 0.2  # what cuBLAS keeps on tensor cores if a matrix is not aligned
+    unaligned_traffic: float = 1.8  # factor in that case, where memory bounds it
+    conv_start: float = 1500  # on top of `start`
+    conv_taps: float = 1.15  # factor for a filter of several taps
+    conv_padded: float = 2  # factor if cuDNN must pad the channels first
+    depthwise: float = 1.25  # factor
+    depthwise_rate: float = 32  # multiply-adds
+    strided_dgrad: float = 1.3  # factor over as many products without a stride
+    strided_depthwise_dgrad: float = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointers:
+    """The strategies that load by pointers: `simple`, `tiled`, `tensor_core` and those built on it."""
+
+    unaligned_bytes: float = 16  # rate of loads that are narrower than 16 bytes
+    scattered: float = 5  # for an element that is loaded or stored alone
+    eight_warps: float = 1.08  # factor: few such programs share an SM, so little hides their waits
+    simple_share: float = 1 / 3  # of the float32 lanes
+    #: (tile for any dtype, warps, share of the float32 lanes)
+    tiled: tuple[tuple[Shape, int, float], ...] = (
+        ((128, 128, 16), 8, 0.33),
+        ((128, 64, 16), 8, 0.22),
+        ((64, 128, 16), 8, 0.22),
+        ((64, 64, 16), 4, 0.22),
+        ((32, 64, 32), 4, 0.12),
+        ((32, 32, 32), 4, 0.115),
+        ((16, 32, 32), 2, 0.115),
+    )
+    tensor_core: PointerTiles = (
+        ((128, 256, 64), 8, 3, 0.8),
+        ((128, 128, 64), 8, 3, 0.75),
+        ((128, 128, 32), 8, 4, 0.7),
+        ((128, 64, 64), 4, 4, 0.65),
+        ((64, 128, 64), 4, 4, 0.65),
+        ((128, 64, 32), 4, 3, 0.55),
+        ((64, 64, 64), 4, 5, 0.5),
+        ((64, 64, 32), 4, 3, 0.45),
+        ((64, 32, 128), 4, 5, 0.35),
+        ((32, 32, 32), 2, 3, 0.2),
+    )
+    split_k: PointerTiles = (
+        ((128, 128, 64), 8, 4, 0.75),
+        ((128, 64, 64), 4, 5, 0.65),
+        ((64, 64, 128), 4, 4, 0.5),
+        ((64, 32, 128), 4, 5, 0.35),
+        ((32, 32, 128), 4, 5, 0.2),
+        ((16, 64, 128), 4, 5, 0.2),
+    )
+    implicit_gemm: PointerTiles = (
+        ((128, 128, 64), 8, 3, 0.75),
+        ((128, 128, 32), 8, 4, 0.7),
+        ((128, 64, 64), 4, 3, 0.65),
+        ((64, 128, 64), 4, 3, 0.65),
+        ((128, 64, 32), 4, 3, 0.55),
+        ((64, 64, 64), 4, 4, 0.5),
+        ((64, 64, 32), 4, 3, 0.45),
+        ((128, 32, 32), 4, 3, 0.35),
+        ((64, 32, 128), 4, 4, 0.35),
+        ((64, 16, 128), 4, 4, 0.2),
+        ((32, 32, 128), 4, 4, 0.2),
+        ((16, 16, 256), 2, 4, 0.1),
+    )
+    implicit_gemm_split: PointerTiles = (
+        ((64, 128, 64), 4, 4, 0.65),
+        ((64, 64, 64), 4, 5, 0.5),
+        ((64, 32, 128), 4, 4, 0.35),
+    )
+    wgrad: PointerTiles = (
+        ((128, 128, 64), 8, 4, 0.65),
+        ((128, 64, 64), 4, 4, 0.6),
+        ((64, 64, 64), 4, 4, 0.45),
+        ((64, 32, 128), 4, 4, 0.3),
+        ((32, 32, 128), 4, 4, 0.2),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Persistent:
+    setup: float = 5600  # to build the descriptors
+    #: (tile, width of a piece of the epilogue, warps, programs per SM, share)
+    tiles: tuple[tuple[Shape, int, int, int, float], ...] = (
+        ((128, 256, 64), 64, 8, 1, 0.95),
+        ((128, 64, 64), 64, 4, 2, 0.7),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Pingpong:
+    setup: float = 4400  # to build the descriptors and hand out the registers
+    first_fetch: float = 3  # for each unrolled instruction: in a model, a kernel's code comes from memory
+    scattered_looped: float = 1.2  # for an element that is stored alone
+    scattered_unrolled: float = 2.3
+    exact_cooperative: float = 0.85  # factor on the share, if sums are added up outside the tensor cores
+    exact_in_turns: float = 0.65
+    spilling: float = 1.5  # factor. Not fitted: it keeps a tile that spills from being chosen untimed.
+    row_exchange: float = 4000  # for each m64 tile of a cross-CTA row reduction; fitted to six CTAs a row
+    row_cta: float = 1 / 40  # added to that reduction's factor for each CTA past the fourth
+    row_byte: float = 0.07  # the same, for each byte past the sixth that the epilogue moves for an element
+    #: (tile, consumer warpgroups, form, share)
+    tiles: tuple[tuple[Shape, int, str, float], ...] = (
+        ((192, 128, 64), 2, "unrolled", 0.97),
+        ((128, 128, 64), 2, "unrolled", 0.94),
+        ((128, 64, 64), 2, "unrolled", 0.75),
+        ((64, 128, 64), 2, "unrolled", 0.75),
+        ((128, 128, 64), 3, "looped", 0.92),
+        ((128, 128, 64), 2, "looped", 0.92),
+        ((64, 128, 64), 2, "looped", 0.75),
+        ((128, 256, 64), 2, "cooperative", 1.0),
+        ((256, 128, 64), 2, "cooperative", 0.98),
+    )
+    #: More of those, for float8 without fast_accum.
+    exact_tiles: tuple[tuple[Shape, int, str, float], ...] = (((128, 128, 64), 2, "cooperative", 0.95),)
+    #: For `implicit_gemm_tma`: (M, N, consumer warpgroups, form, share)
+    conv_tiles: tuple[tuple[int, int, int, str, float], ...] = (
+        (192, 128, 2, "unrolled", 0.97),
+        (128, 128, 2, "unrolled", 0.94),
+        (256, 64, 2, "unrolled", 0.8),
+        (128, 64, 2, "unrolled", 0.75),
+        (64, 128, 2, "unrolled", 0.75),
+        (128, 128, 2, "looped", 0.92),
+        (128, 256, 2, "cooperative", 1.0),
+        (256, 128, 2, "cooperative", 0.98),
+        (128, 128, 2, "cooperative", 0.93),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Skinny:
+    share: float = 0.5
+    pdl_gain: float = 1200
+
+
+@dataclasses.dataclass(frozen=True)
+class BackToBack:
+    share: float = 0.8
+    wait: float = 100  # for each block of the hidden layer
+    shared_sm: float = 0.85  # factor: programs on one SM overlap a little of their work
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightStationary:
+    """All but the first two are factors."""
+
+    share: float = 0.5
+    setup: float = 2000
+    narrow: float = 1.25  # if several programs copy the same pixels ahead, for 32 columns each
+    short_filter: float = 1.25  # pixels in registers, with too few loads in flight
+    long_filter: float = 0.9  # pixels in registers
+    wide_copies: float = 0.85  # pixels copied ahead
+    narrow_copies: float = 1.6  # these bypass L1, so each tap fetches a part of a line from L2 again
+    no_copies: float = 1.2
+    alone: float = 1.7  # one program to an SM
+
+
+@dataclasses.dataclass(frozen=True)
+class Depthwise:
+    tap_rate: float = 12  # of `depthwise`, where each tap is a load
+    issue: float = 1.3  # factor on the instructions of `depthwise_nhwc` and `wgrad_depthwise`
+    step: float = 20  # for each row, besides its loads and multiply-adds
+    start: float = 300  # for each program of `depthwise_nhwc`
+    scalar_loads: float = 0.15  # added to the factor on traffic, if a thread loads one channel
+    wgrad_adding_up: float = 40  # for each tap, at the end of a program
+    wgrad_tail: float = 12000  # what the kernel takes beyond all that, as measured
+    wgrad_tail_per_tap: float = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class Arch:
+    mma_rate: int = 2048  # dense 16-bit multiply-adds, from the data sheet
+    mma_share: float = 0.9  # of that, which the best kernels reach: the peak rate
+    lanes: int = 128  # float32 instructions issued
+    memory_bytes: float = 16
+    l2_bytes: float = 52
+    launch: float = 4000
+    load_latency: float = 750
+    epilogue_bytes: float = 200  # rate at which an epilogue loads and stores
+    epilogue_overhead: float = 6  # instructions for each element, besides the fused ops
+    prologue_overhead: float = 6  # the same, to bring an element through registers
+    cached_code: int = 1500  # instructions of an epilogue that stay in the instruction cache
+    uncached_code: float = 0.35  # added to the epilogue's factor for each `cached_code` more
+    hidden_by_overlap: float = 0.7  # part of an epilogue that runs under the program's next main loop
+    hidden_by_others: float = 0.3  # the same, under another program's
+    cut_output_sector: float = 1.15  # factor if tiles cut short rows of the result inside a sector
+    cut_input_sector: float = 1.3  # the same, for asynchronous copies of an operand
+    split_k_exchange: float = 2200  # a store, an atomic and a load, one after the other
+    sums_across_warps: float = 1.2  # factor if each tile's column sums pass between warps
+    pdl_gain_us: float = 1.0  # microseconds that an early launch gains in a model, and not in a benchmark
+    launch_gap_us: float = 1.3  # microseconds that a CUDA graph saves on a launch
+    vendor: Vendor = Vendor()
+    pointers: Pointers = Pointers()
+    persistent: Persistent = Persistent()
+    pingpong: Pingpong = Pingpong()
+    skinny: Skinny = Skinny()
+    back_to_back: BackToBack = BackToBack()
+    weight_stationary: WeightStationary = WeightStationary()
+    depthwise: Depthwise = Depthwise()
+
+
+_BY_CAPABILITY = {
+    (8, 0): Arch(mma_rate=1024),
+    (9, 0): Arch(),
+    (10, 0): Arch(mma_rate=4096),
+    (10, 3): Arch(mma_rate=4096),
+}
+_OTHERS = Arch(mma_rate=512)
+
+
+def of(device: Device) -> Arch:
+    return _BY_CAPABILITY.get(device.capability, _OTHERS)
