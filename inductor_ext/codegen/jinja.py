@@ -1,6 +1,7 @@
 """The templates' Jinja environment. Any size that one prints is passed to the kernel if it is symbolic."""
 
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ def code(value: Any) -> Any:
     return triton_type(value) if isinstance(value, torch.dtype) else value
 
 
+def indented(lines: str, width: int) -> str:
+    """The lines of a macro, for a call that stands `width` columns in. Drops blank lines at its ends."""
+    return textwrap.indent(textwrap.dedent(lines), " " * width).strip()
+
+
 JINJA = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(templates.__file__).parent),
     auto_reload=False,
@@ -35,6 +41,7 @@ JINJA = jinja2.Environment(
     finalize=jinja2.pass_context(lambda context, value: code(value)),
 )
 JINJA.filters["code"] = code
+JINJA.filters["at"] = indented
 JINJA.filters["product"] = math.prod
 JINJA.filters["power_of_2"] = lambda size: next_power_of_2(int(size))
 JINJA.tests["multiple_of"] = is_multiple
