@@ -13,10 +13,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import benchmark
-import measure
-import models
 import torch
+from harness import benchmark, measure, models
 
 import inductor_ext
 
@@ -62,9 +60,14 @@ def first_calls(name: str, batch: int, caches: dict[str, Path]) -> dict[str, tup
 
 def _start(name: str, batch: int, side: str, cache: Path) -> "subprocess.Popen[str]":
     folders = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
-    command = [sys.executable, str(Path(__file__).with_name("first_call.py")), name, str(batch), side]
+    command = [sys.executable, "-m", "harness.first_call", name, str(batch), side]
     return subprocess.Popen(
-        command, env=os.environ | folders, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command,
+        cwd=Path(__file__).parent,
+        env=os.environ | folders,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     )
 
 
@@ -79,14 +82,14 @@ def gpu_times(name: str, batch: int, caches: dict[str, Path]) -> dict[str, float
     torch.backends.cudnn.benchmark = True
     torch._dynamo.reset()
     work = models.workload(name, batch, 512, torch.bfloat16)
-    rivals = {}
+    functions = {}
     for side, cache in caches.items():
         settings = {"mode": "off"} if side == "stock" else {"mode": "auto", "effort": side}
         # Dynamo would share the code of equal backends. This option is no part of Inductor's keys.
-        rivals[side] = torch.compile(work.fn, dynamic=False, options={"trace.debug_dir": side})
+        functions[side] = torch.compile(work.fn, dynamic=False, options={"trace.debug_dir": side})
         with measure.cached_in(cache), inductor_ext.config.patch(settings):
-            rivals[side](*work.args)
-    return {side: gpu for side, (gpu, _) in measure.time_in_turns(work, rivals, 25).items()}
+            functions[side](*work.args)
+    return {side: gpu for side, (gpu, _) in measure.time_in_turns(work, functions, 25).items()}
 
 
 def table(name: str, seconds: dict[str, tuple[float, float]], gpu: dict[str, float]) -> str:

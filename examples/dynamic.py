@@ -14,10 +14,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import benchmark
-import measure
-import models
 import torch
+from harness import benchmark, measure, models
 from torch._dynamo.utils import counters
 
 import inductor_ext
@@ -38,12 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     benchmark.require_gpu()
     torch.backends.cudnn.benchmark = True
     whole = models.workload(options.model, max(options.first, *options.batch), 512, torch.bfloat16)
-    rivals = {side: torch.compile(whole.fn, options=measure.OPTIONS[side]) for side in _SIDES}
+    functions = {side: torch.compile(whole.fn, options=measure.OPTIONS[side]) for side in _SIDES}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
 
         def call(side: str, x: torch.Tensor) -> object:
             with measure.compiling(side, Path(caches)):
-                return rivals[side](x)
+                return functions[side](x)
 
         first = whole.inputs[0][: options.first].clone()
         torch._dynamo.maybe_mark_dynamic(first, 0)
@@ -60,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             # Both are within the same distance of the exact result, so this is a loose but cheap check.
             if measure.error(ours, stock) > 0.05:
                 sys.exit(f"Our result differs from stock's at batch {batch}.")
-            times = measure.time_in_turns(work, rivals, options.rounds)
+            times = measure.time_in_turns(work, functions, options.rounds)
             (gpu, wall), (our_gpu, our_wall) = (times[side] for side in _SIDES)
             print(f"{batch:6}{gpu:12.1f}{our_gpu:12.1f}{gpu / our_gpu:8.2f}x{wall / our_wall:8.2f}x{note}")
     if options.report:

@@ -15,10 +15,9 @@ import sys
 from collections.abc import Sequence
 from pydoc_data.topics import topics
 
-import agreement
-import benchmark
 import torch
 import torch.nn.functional as F
+from harness import agreement, benchmark
 
 from inductor_ext import testing
 

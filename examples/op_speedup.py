@@ -25,8 +25,7 @@ each channel) or add (a residual).
 import functools
 from collections.abc import Sequence
 
-import benchmark
-import ops
+from harness import benchmark, ops
 
 SUITES = {
     "activations": """linear+hardshrink:16384x3072x768 linear+gelu:16384x3072x768 linear+gelu:8192x8192x2048
@@ -77,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     benchmark.require_gpu()
-    benchmark.run([functools.partial(ops.workload, spec) for spec in specs], options)
+    benchmark.run({spec: functools.partial(ops.workload, spec) for spec in specs}, options)
 
 
 if __name__ == "__main__":

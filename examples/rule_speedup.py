@@ -1,14 +1,13 @@
-"""Times the changes that are not raced, on the programs of rules.py, where they do best and worst.
+"""Times resizing, the attention forms and `cat` on the programs of harness/rules.py, where they do worst.
 
-python examples/rule_speedup.py --no-max-autotune --processes 16
+python examples/rule_speedup.py --no-max-autotune
 python examples/rule_speedup.py cat --no-max-autotune
 """
 
 import functools
 from collections.abc import Sequence
 
-import benchmark
-import rules
+from harness import benchmark, rules
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"{min(unknown)!r} is not one of {', '.join(rules.CASES)}")
     benchmark.require_gpu()
     cases = [(rule, name) for rule in options.rules or rules.CASES for name in rules.CASES[rule]]
-    benchmark.run([functools.partial(rules.workload, *case) for case in cases], options)
+    benchmark.run({": ".join(case): functools.partial(rules.workload, *case) for case in cases}, options)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Times whole models in eager, default torch.compile, max-autotune and inductor_ext.
+"""Times whole models and jobs in eager, in stock torch.compile (default, freezing, max-autotune) and with us.
 
 python examples/speedup.py vit_b_16 convnext_tiny
 python examples/speedup.py timm:mixer_b16_224 transformers:bert --batch 8 32 --no-max-autotune
 python examples/speedup.py resnet50 --train --no-max-autotune
 python examples/speedup.py --suite audio --no-max-autotune --profile
+python examples/speedup.py --suite --jobs --no-max-autotune --json figures.json --resume
 python examples/speedup.py --json docs/headline.json --chart headline.svg
 """
 
@@ -12,10 +13,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-import benchmark
-import chart
-import models
-import suite
+from harness import benchmark, chart, jobs, models, suite
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -31,7 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gradients.add_argument("--train", action="store_true", help="time forward and backward, under autocast")
     gradients.add_argument("--frozen", action="store_true", help="turn the named models' requires_grad off")
     parser.add_argument(
-        "--suite", nargs="*", choices=list(suite.FAMILIES), help="these families of suite.py, or all of them"
+        "--suite", nargs="*", choices=list(suite.FAMILIES), help="these families of models, or all of them"
+    )
+    parser.add_argument(
+        "--jobs", nargs="*", choices=list(jobs.JOBS), metavar="JOB", help=f"all, or of {', '.join(jobs.JOBS)}"
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in --json's file")
     options = parser.parse_args(arguments)
@@ -41,16 +42,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ]
     if options.suite is not None:
         runs += [run for family in options.suite or suite.FAMILIES for run in suite.FAMILIES[family]]
-    if options.chart and not (options.json and (runs or options.json.is_file())):
+    names = [] if options.jobs is None else options.jobs or list(jobs.JOBS)
+    if options.chart and not (options.json and (runs or names or options.json.is_file())):
         parser.error("--chart needs --json, with models to time or with a file that exists")
-    if not (runs or options.chart):
-        parser.error("name a model, or give --suite")
-    if runs:
+    if not (runs or names or options.chart):
+        parser.error("name a model, or give --suite or --jobs")
+    if runs or names:
         benchmark.require_gpu()
-        try:
-            benchmark.run([functools.partial(run.workload, options.train) for run in runs], options)
-        except models.Unknown as unknown:
-            parser.error(str(unknown))
+        workloads = {run.label(options.train): functools.partial(run.workload, options.train) for run in runs}
+        benchmark.run(workloads, options, names)
     if options.chart:
         chart.draw(options.json, options.chart)
 

@@ -12,10 +12,10 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 
-import benchmark
 import torch
 import torch.nn.functional as F
-from blocks import DirichletHead
+from harness import benchmark
+from harness.blocks import DirichletHead
 from torch import Tensor, nn
 
 import inductor_ext

@@ -14,10 +14,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import agreement
-import benchmark
-import measure
 import torch
+from harness import agreement, benchmark, measure
 
 from inductor_ext import testing
 

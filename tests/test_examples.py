@@ -1,19 +1,14 @@
 import json
 from pathlib import Path
 
-import benchmark
-import breakdown
 import language_model
-import measure
-import models
 import op_speedup
-import ops
 import pytest
 import speedup
-import suite
 import torch
 import torch.nn.functional as F
 import train_digits
+from harness import breakdown, measure, models, ops, suite, tables
 from helpers.support import INF, NAN, python
 
 EXAMPLES = Path(speedup.__file__).parent
@@ -105,9 +100,9 @@ def test_the_error_sees_a_nan_but_is_not_drowned_by_a_pole():
 def test_a_wrong_result_gets_no_speedup():
     side = {"gpu_us": 2.0, "wall_us": 3.0, "compile_seconds": 1.0, "error": 0.5, "peak_bytes": 7e6}
     result = {"name": "x", "flops": 4e6, "bytes": 0, "sides": {"ours": side}, "accurate": False}
-    assert benchmark.table(result).splitlines()[2:] == [
+    assert tables.table(result).splitlines()[2:] == [
         "  ours               2.0       3.0        1.0   5.0e-01       7.0       2.0",
-        "  our error is more than twice eager's, so its time does not count",
+        "  our error is too large, so its time does not count",
     ]
 
 
@@ -153,8 +148,8 @@ def test_each_model_of_the_suite_exists():
 
 def test_the_summary_has_the_mean_and_the_worst_only_of_accurate_results():
     results = [{"name": name, "speedup": x, "accurate": True} for name, x in (("a", 4.0), ("b", 1.0))]
-    assert benchmark.summary(results) == "The geometric mean is 2.00x, and the worst 1.00x: b."
-    assert "no mean" in benchmark.summary([*results, {"accurate": False}])
+    assert tables.summary(results) == "The geometric mean is 2.00x, and the worst 1.00x: b."
+    assert "no mean" in tables.summary([*results, {"accurate": False}])
 
 
 def test_a_recorder_counts_the_work_of_each_call():

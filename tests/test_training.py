@@ -4,10 +4,10 @@ import contextvars
 import copy
 import threading
 
-import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import blocks
 from helpers.convolutions import channels_last
 from helpers.support import DEVICE, bf16, f16, f64, forced, launches
 from helpers.support import quarters as q

@@ -6,8 +6,9 @@ Its arguments are the model, the batch size, and either an effort or "stock".
 import sys
 import time
 
-import models
 import torch
+
+from . import models
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from layers import LAYERS
-from workload import Workload
+
+from .layers import LAYERS
+from .workload import Workload
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": F.gelu,

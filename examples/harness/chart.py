@@ -4,7 +4,13 @@ import importlib
 import json
 from pathlib import Path
 
-_SIDES = {"eager": "#b8b8b8", "default": "#6f6f6f", "max-autotune": "#e0a030", "ours": "#1f6fc4"}
+_SIDES = {
+    "eager": "#b8b8b8",
+    "default": "#6f6f6f",
+    "freezing": "#4c9a6a",
+    "max-autotune": "#e0a030",
+    "ours": "#1f6fc4",
+}
 
 
 def draw(figures: Path, picture: Path) -> None:

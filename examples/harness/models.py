@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from workload import Workload
+
+from .workload import Workload
 
 Shape = tuple[int, ...]
 #: A model, and either the shape of one input or the size of its vocabulary.
@@ -22,7 +23,7 @@ DTYPES = {
     "tf32": torch.float32,
 }
 
-HELP = "a model of torchvision, timm or transformers, or one of blocks.py, such as blocks:unet"
+HELP = "a model of torchvision, timm or transformers, or one of harness/blocks.py, such as blocks:unet"
 
 _LLAMA_1B = {
     "hidden_size": 2048,
@@ -135,7 +136,7 @@ def find(name: str) -> Callable[[], Built]:
     tried = []
     for library in [wanted] if wanted else _LIBRARIES:
         try:
-            module = importlib.import_module(library)
+            module = importlib.import_module(".blocks" if library == "blocks" else library, __package__)
         except ModuleNotFoundError:
             tried.append(f"{library} (not installed)")
             continue
@@ -215,6 +216,12 @@ class Run:
     channels_first: bool = False
     frozen: bool = False
     """Whether `requires_grad` is off, which changes how PyTorch computes `linear` on a transposed input."""
+
+    def label(self, train: bool) -> str:
+        """Tells it from every other run, without building the model."""
+        flags = {"channels first": self.channels_first, "frozen": self.frozen, "training": train}
+        words = [self.name, f"batch {self.batch}", f"tokens {self.tokens}", self.dtype]
+        return ", ".join([*words, *(flag for flag, is_set in flags.items() if is_set)])
 
     def workload(self, train: bool = False, device: str = "cuda") -> Workload:
         dtype = DTYPES[self.dtype]

@@ -1,4 +1,4 @@
-"""Small programs on which the changes that are not raced do best and worst."""
+"""Small programs on which the rewrites of resizing, attention and `cat` do best and worst."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from workload import Workload
+
+from .workload import Workload
 
 sdpa = F.scaled_dot_product_attention
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from workload import Workload
+
+from .workload import Workload
 
 Normal = Callable[..., Tensor]
 Finish = Callable[[Tensor], Tensor]

@@ -1,6 +1,6 @@
 """The models over which the headline is taken, by family."""
 
-from models import Run
+from .models import Run
 
 FAMILIES = {
     "cnn": [

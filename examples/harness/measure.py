@@ -1,29 +1,33 @@
-"""Compiles one workload each way, checks the results and times them against each other."""
+"""The sides of a comparison, and how each one's error, memory and time are measured."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
+import math
 import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._inductor import config as inductor_config
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from torch.utils._pytree import tree_leaves, tree_map_only
-from workload import Workload, gradients
 
 import inductor_ext
+
+from .workload import Workload, gradients
 
 #: Inductor's options for each compiled side. Dynamo would take equal options for one backend and share
 #: the code, so "default" spells out a default.
 OPTIONS: dict[str, dict[str, Any] | None] = {
     "default": {"triton.cudagraphs": False},
+    "freezing": {"freezing": True},
     "max-autotune": {
         "max_autotune": True,
         "coordinate_descent_tuning": True,
@@ -35,6 +39,11 @@ SIDES = ("eager", *OPTIONS)
 
 _TURN = 2e-3  # seconds of work that a turn aims for
 _MOST_CALLS = 32  # in a turn
+
+
+def options(side: str) -> dict[str, Any]:
+    """For `torch.compile`. The folder keeps the sides apart in Dynamo, and is in no key of Inductor's."""
+    return {**(OPTIONS[side] or {}), "trace.debug_dir": side}
 
 
 @dataclasses.dataclass
@@ -92,6 +101,7 @@ def compiling(side: str, caches: Path) -> Iterator[None]:
     with (
         cached_in(caches.resolve() / side),
         inductor_ext.config.patch({} if side == "ours" else {"mode": "off"}),
+        inductor_config.patch(freezing=side == "freezing"),  # Dynamo reads this too, before the options apply
     ):
         yield
 
@@ -105,10 +115,10 @@ def prepare(work: Workload, side: str, caches: Path, exact: Any) -> tuple[Callab
         result = fn(*work.args)
         torch.cuda.synchronize()
         seconds = 0 if side == "eager" else time.perf_counter() - start
-    return fn, Figures(error(result, exact), seconds, _peak_bytes(fn, work.args))
+    return fn, Figures(error(result, exact), seconds, peak_bytes(fn, work.args))
 
 
-def _peak_bytes(fn: Callable[..., Any], args: Sequence[torch.Tensor]) -> int:
+def peak_bytes(fn: Callable[..., Any], args: Sequence[torch.Tensor]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     fn(*args)
@@ -116,24 +126,51 @@ def _peak_bytes(fn: Callable[..., Any], args: Sequence[torch.Tensor]) -> int:
 
 
 def time_in_turns(
-    work: Workload, rivals: Mapping[str, Callable[..., Any]], rounds: int
+    work: Workload, sides: Mapping[str, Callable[..., Any]], rounds: int
 ) -> dict[str, tuple[float, float]]:
     """Median microseconds a call: replayed from a CUDA graph, and by the wall clock without one."""
-    once = min(_gpu_seconds(_captured(fn, [work.args]), lambda: None) for fn in rivals.values())
+    once = min(_gpu_seconds(_captured(fn, [work.args]), lambda: None) for fn in sides.values())
     count = max(1, min(_MOST_CALLS, round(_TURN / once)))
     calls = [(*work.inputs, *map(torch.clone, work.weights)) for _ in range(count)]
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     evict = torch.zeros(l2_bytes, dtype=torch.float32, device="cuda").max
     on_gpu = {
-        name: functools.partial(_gpu_seconds, _captured(fn, calls), evict) for name, fn in rivals.items()
+        name: functools.partial(_gpu_seconds, _captured(fn, calls), evict) for name, fn in sides.items()
     }
-    by_clock = {name: functools.partial(_wall_seconds, fn, calls) for name, fn in rivals.items()}
+    by_clock = {name: functools.partial(_wall_seconds, fn, calls) for name, fn in sides.items()}
     gpu, wall = _medians(on_gpu, rounds), _medians(by_clock, rounds)
-    return {name: (gpu[name] * 1e6 / count, wall[name] * 1e6 / count) for name in rivals}
+    return {name: (gpu[name] * 1e6 / count, wall[name] * 1e6 / count) for name in sides}
+
+
+def time_jobs_in_turns(
+    runs: Mapping[str, Callable[[], object]], rounds: int
+) -> dict[str, tuple[float, float]]:
+    """Median microseconds a job: those during which some kernel runs, and by the wall clock."""
+    gpu = _medians({name: functools.partial(_busy_seconds, run) for name, run in runs.items()}, rounds)
+    wall = _medians({name: functools.partial(_wall_seconds, run, [()]) for name, run in runs.items()}, rounds)
+    return {name: (gpu[name] * 1e6, wall[name] * 1e6) for name in runs}
+
+
+def _busy_seconds(run: Callable[[], object]) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    on_gpu = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    kernels = (event.time_range for event in on_gpu if not event.is_user_annotation)
+    return covered((kernel.start, kernel.end) for kernel in kernels) / 1e6
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of their union. Kernels overlap under programmatic dependent launch."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def _medians(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The rivals take turns in random order, so that the drift of the GPU's clock hits all alike."""
+    """The sides take turns in random order, so that the drift of the GPU's clock hits all alike."""
     seen: dict[str, list[float]] = {name: [] for name in turns}
     for _ in range(rounds):
         for name in random.sample(list(turns), len(turns)):
@@ -151,7 +188,7 @@ def _captured(fn: Callable[..., Any], calls: Sequence[Sequence[torch.Tensor]]) -
 
 def _gpu_seconds(graph: torch.cuda.CUDAGraph, evict: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # brings the clock to where this rival holds it, and keeps the host ahead of the GPU
+    graph.replay()  # brings the clock to where this side holds it, and keeps the host ahead of the GPU
     evict()
     start.record()
     graph.replay()

@@ -1,0 +1,1 @@
+"""What the scripts of `examples` share: workloads, and ways to check and time them."""

@@ -1,0 +1,76 @@
+"""Lets several processes compile side by side, and take the one GPU in turns for whatever is timed.
+
+The locks are file locks, so a process that dies or is killed gives them up.
+"""
+
+import contextlib
+import fcntl
+import functools
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch._inductor.runtime.benchmarking import benchmarker
+
+from inductor_ext.autotune.group_tuner import GroupTuner
+from inductor_ext.autotune.region_tuner import RegionTuner
+
+T = TypeVar("T")
+
+_folder: Path | None = None  # of the locks. A process that runs alone needs none.
+_held = threading.local()
+
+
+def join(folder: Path) -> None:
+    """From now on this process shares the GPU with the others that have joined the same folder."""
+    global _folder
+    _folder = folder
+    benchmarker.benchmark_gpu = _in_turn(benchmarker.benchmark_gpu)
+    for tuner in (GroupTuner, RegionTuner):
+        for step in ("time", "verify"):
+            setattr(tuner, step, _in_turn(getattr(tuner, step)))
+
+
+def gpu() -> contextlib.AbstractContextManager[None]:
+    """A block in which no other process times or verifies a kernel."""
+    return _lock("gpu", fcntl.LOCK_EX)
+
+
+def compiling() -> contextlib.AbstractContextManager[None]:
+    """A block that keeps the host busy, and may run kernels outside its turns."""
+    return _lock("machine", fcntl.LOCK_SH)
+
+
+def alone() -> contextlib.AbstractContextManager[None]:
+    """A block that starts once no process is `compiling`, and has the machine to itself."""
+    return _lock("machine", fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
+def _lock(name: str, kind: int) -> Iterator[None]:
+    if _folder is None or getattr(_held, name, False):
+        yield
+        return
+    with open(_folder / f"{name}.lock", "w") as file:
+        left, _ = signal.setitimer(signal.ITIMER_REAL, 0)  # a wait does not count against the time limit
+        fcntl.flock(file, kind)
+        signal.setitimer(signal.ITIMER_REAL, left)
+        setattr(_held, name, True)
+        try:
+            yield
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        finally:
+            setattr(_held, name, False)
+
+
+def _in_turn(step: Callable[..., T]) -> Callable[..., T]:
+    @functools.wraps(step)
+    def locked(*args: Any, **kwargs: Any) -> T:
+        with gpu():
+            return step(*args, **kwargs)
+
+    return locked

@@ -1,0 +1,128 @@
+"""The benchmark command: processes side by side, failures, resuming, and the whole jobs."""
+
+import functools
+import json
+
+import pytest
+import speedup
+import torch
+from harness import benchmark, compare, jobs, measure, models, runner
+from helpers import tasks
+from helpers.support import python
+
+CONDITIONS = {"commit": "abc", "gpu": "one GPU"}
+
+
+def options(*arguments):
+    return benchmark.parser("").parse_args(list(map(str, arguments)))
+
+
+def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(tmp_path):
+    file, started = tmp_path / "figures.json", tmp_path / "started"
+    first = {
+        "waits": functools.partial(tasks.waits_for_the_machine, started),
+        "hangs": functools.partial(tasks.hangs, started),
+        "crashes": tasks.crashes,
+        "raises": tasks.raises,
+        "large": functools.partial(tasks.lacks_memory_once, tmp_path / "tried"),
+    }
+    benchmark.run_tasks(first, CONDITIONS, options("--json", file, "--processes", 5, "--timeout", 20))
+    stored = json.loads(file.read_text())
+    assert [(it["task"], it["name"]) for it in stored["results"]] == [("waits", "waited"), ("large", "alone")]
+    assert stored["failures"] == {
+        "hangs": "it took longer than 20 s",
+        "crashes": "its process ended with status 7",
+        "raises": "ValueError: no such model",
+    }
+
+    second = {"waits": tasks.raises, "raises": functools.partial(tasks.figures, "mended")}
+    benchmark.run_tasks(second, CONDITIONS, options("--json", file, "--resume"))
+    stored = json.loads(file.read_text())
+    assert [it["name"] for it in stored["results"]] == ["alone", "waited", "mended"]
+    assert (stored["commit"], sorted(stored["failures"])) == ("abc", ["crashes", "hangs"])
+
+
+def test_figures_of_another_commit_are_neither_resumed_nor_lost(tmp_path):
+    (file := tmp_path / "figures.json").write_text(text := json.dumps({**CONDITIONS, "commit": "old"}))
+    with pytest.raises(SystemExit, match="its commit is old, and now that is abc"):
+        benchmark.run_tasks({}, CONDITIONS, options("--json", file, "--resume"))
+    assert file.read_text() == text
+
+
+def test_overlapping_kernels_count_once():
+    assert measure.covered([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The whole command, with the GPU's clocks scripted and Inductor left out. Gives the sides' settings."""
+    compiles, times = [], {"eager": 9, "default": 6, "freezing": 4, "ours": 2}
+
+    def compile_(fn, options=None, **_):
+        def call(*args, **kwargs):
+            compiles.append((torch._inductor.config.freezing, benchmark.inductor_ext.config.mode))
+            return fn(*args, **kwargs)
+
+        return call
+
+    def timed(*arguments):
+        return {side: (times[side], times[side]) for side in arguments[-2]}
+
+    build = models.Run.workload
+    monkeypatch.setattr(models.Run, "workload", lambda run, train: build(run, train, jobs.DEVICE))
+    monkeypatch.setattr(
+        runner, "run", lambda left, *_: ((k, runner.Ending(task())) for k, task in left.items())
+    )
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(benchmark, "require_gpu", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "one GPU")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(compare, "_start_up", lambda caches: None)
+    monkeypatch.setattr(measure, "peak_bytes", lambda *_: 5)
+    monkeypatch.setattr(measure, "time_in_turns", timed)
+    monkeypatch.setattr(measure, "time_jobs_in_turns", timed)
+    return compiles
+
+
+@pytest.mark.parametrize(
+    ("arguments", "speedup_over_stock"),
+    [
+        (["blocks:mlp", "--batch", "1"], 2),
+        (["blocks:mlp", "--batch", "1", "--train"], 3),
+        (["--jobs", "dlrm_float32"], 2),
+    ],
+)
+def test_stock_gets_its_best_form_and_the_json_names_the_run(
+    in_this_process, tmp_path, arguments, speedup_over_stock
+):
+    speedup.main([*arguments, "--no-max-autotune", "--json", str(tmp_path / "f.json"), "--commit", "abc"])
+    stored = json.loads((tmp_path / "f.json").read_text())
+    (result,) = stored["results"]
+    assert (stored["commit"], stored["gpu"], stored["torch"]) == ("abc", "one GPU", torch.__version__)
+    assert (result["speedup"], result["speedup_over_default"], result["accurate"]) == (
+        speedup_over_stock,
+        3,
+        True,
+    )
+    assert result["sides"]["ours"].keys() == {"gpu_us", "wall_us", "peak_bytes", "compile_seconds", "error"}
+    freezing = [(True, "off")] * (speedup_over_stock == 2)
+    assert list(dict.fromkeys(in_this_process)) == [(False, "off"), *freezing, (False, "auto")]
+
+
+@pytest.mark.interpreter  # with a GPU they have their real sizes
+@pytest.mark.parametrize("name", jobs.JOBS)
+def test_a_job_gives_the_same_telling_result_each_time(name):
+    needs = {"language": ["transformers", "peft"], "diffusion": ["diffusers"]}
+    for library in needs.get(jobs.JOBS[name].__module__.rpartition(".")[2], []):
+        pytest.importorskip(library)
+    run = jobs.build(name, None)
+    first = run().clone()
+    assert first.isfinite().all() and first.float().std() > 0
+    assert torch.equal(run(), first)
+
+
+@pytest.mark.gpu
+def test_a_job_is_timed(tmp_path):
+    python(speedup.__file__, "--jobs", "dlrm_float32", "--no-max-autotune", "--json", tmp_path / "f.json")
+    (result,) = json.loads((tmp_path / "f.json").read_text())["results"]
+    assert result["accurate"] and all(side["gpu_us"] > 0 for side in result["sides"].values())
