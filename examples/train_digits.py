@@ -1,7 +1,7 @@
 """Trains small models on scikit-learn's digits, with stock's kernels and with ours, from several seeds.
 
 Our loss must follow stock's from the same seed more closely than stock's seeds follow each other. Our kernels
-are forced, since at these sizes a race would leave many ops to stock. Needs scikit-learn, which holds the
+are forced, since at these sizes tuning would leave many ops to stock. Needs scikit-learn, which holds the
 data: Optical Recognition of Handwritten Digits (Alpaydin and Kaynak, UCI repository).
 
   python examples/train_digits.py cnn transformer evidential

@@ -1,4 +1,4 @@
-"""Import this package, and `torch.compile` races our fused kernels against cuBLAS and cuDNN."""
+"""Import this package, and `torch.compile` autotunes our fused kernels against cuBLAS and cuDNN."""
 
 from . import _startup, config, testing
 from .report import report

@@ -35,7 +35,7 @@ def source_hash() -> str:
 
 
 def stamp() -> str:
-    """Everything that shapes our code and is not in Inductor's keys already."""
+    """A digest, for cache keys, of all that shapes our code and is not in Inductor's keys already."""
     if config.mode == "off" or _startup.why_off:
         return "off"  # stock's code, whatever our source
     settings = [getattr(config, name) for name in config._SETTINGS]
@@ -89,7 +89,7 @@ def _intact(key: str, load: Callable[[], Any]) -> dict[str, Any] | None:
 
 
 def _write_locally(kind: str, key: str, entry: dict[str, Any]) -> None:
-    """A reader sees the old entry or the new one, whatever becomes of this process or of the disk."""
+    """Writes the file atomically, so a reader sees the old entry or the new one even after a crash."""
     _offer(kind, key, entry)
     try:
         write_atomic(str(Path(cache_dir(), _name(kind, key))), json.dumps(entry), make_dirs=True)

@@ -31,21 +31,25 @@ GLUON_NAMES = {
 
 
 def with_this_gluons_names(source: str) -> str:
-    """The templates are written for the newest Triton."""
+    """Replaces the names of the newest Gluon, which the templates use, by those of the installed one."""
     for new, old in GLUON_NAMES.items():
         source = source.replace(new, old)
     return source
 
 
 def spans_streams_or_pools(scheduler: Any) -> bool:
-    """Schedulers after 2.11 tie nodes to user streams and memory pools, and must not fuse across them."""
+    """Whether the graph uses several streams or memory pools, across which nothing may be fused.
+
+    Only schedulers after torch 2.11 know of them.
+    """
     return getattr(scheduler, "_multi_stream_nodes", False) or getattr(scheduler, "_mempool_nodes", False)
 
 
 def one_call_for_both_gradients(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Later lowerings of `convolution_backward` first copy its operands into the weight's stride order.
+    """Returns a lowering of `convolution_backward` that makes one library call, in every release.
 
-    A depthwise weight has no clear one, and they end up with their channels between the rows and the columns.
+    Later releases first copy the operands into the weight's stride order. A depthwise weight has no clear
+    order, so they end up with their channels between the rows and the columns.
     """
     # Compile workers import this module, and these would bring all of Inductor's lowerings into each.
     from torch._inductor import ir

@@ -12,11 +12,11 @@ _warned: set[object] = set()
 
 
 class Unsupported(Exception):
-    """Raised by a rule, with its reason, before anything is compiled or launched."""
+    """Raised, with the reason, where a precondition does not hold. It is no failure, and gives no warning."""
 
 
 def fallback_reason(error: Exception, step: str) -> str:
-    """The reason to record. Under `force` there is no falling back, so this raises the error."""
+    """Warns that `step` failed, and returns the reason for the report. Under `force` it raises the error."""
     from . import _target  # this module also serves where torch's internals cannot be imported
 
     if _target.forced():
@@ -26,7 +26,7 @@ def fallback_reason(error: Exception, step: str) -> str:
 
 @contextlib.contextmanager
 def falling_back(step: str) -> Iterator[None]:
-    """For a block that the compile can do without."""
+    """Turns an error in the block into a warning. Use it round steps that the compile can do without."""
     try:
         yield
     except Exception as error:
@@ -34,7 +34,7 @@ def falling_back(step: str) -> Iterator[None]:
 
 
 def warn(error: Exception, step: str) -> str:
-    """Once for each cause, which is a type of error and the line that raised it. Returns the reason."""
+    """Warns once for each type of error and line that raised it. Returns the reason for the report."""
     log.info("%s failed", step, exc_info=error)
     reason, inner = f"{step} failed: {describe(error)}", _innermost(error)
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(inner.__traceback__)]
@@ -51,14 +51,14 @@ def warn(error: Exception, step: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Compilers quote the source first, and say what is wrong with it last."""
+    """The error's type and its last line. Compilers quote the source first, and say what is wrong last."""
     inner = _innermost(error)
     lines = [line.strip() for line in str(inner).splitlines() if line.strip(" ^")]
     return f"{type(inner).__name__}: {lines[-1][:300] if lines else ''}"
 
 
 def _innermost(error: BaseException) -> BaseException:
-    """Dynamo and Inductor wrap an error in their own, which end with advice or with an op's arguments."""
+    """The original error, which Dynamo and Inductor wrap in their own."""
     lowering = type(error).__name__ == "LoweringException" and error.__context__
     inner = getattr(error, "inner_exception", None) or lowering
     return _innermost(inner) if isinstance(inner, BaseException) else error

@@ -16,7 +16,7 @@ from typing import Any
 @dataclasses.dataclass(frozen=True)
 class Patch:
     owner: str
-    """A module or a class."""
+    """The module or class that holds the name."""
     name: str
     reason: str
     since: tuple[int, int] = (2, 11)
@@ -107,7 +107,7 @@ AFTER_TRACING = Patch(
 AFTER_FUSION = Patch(
     f"{_INDUCTOR}.scheduler:Scheduler",
     "finalize_multi_template_buffers",
-    "A race that is lost this late leaves exactly stock's code. The post-fusion pass runs too early.",
+    "A choice that loses this late leaves exactly stock's code. The post-fusion pass runs too early.",
 )
 KERNEL_TEXT = Patch(
     f"{_INDUCTOR}.codegen.triton:TritonScheduling",

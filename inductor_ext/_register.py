@@ -56,7 +56,7 @@ def register() -> None:
 
 
 def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
-    """`lower` gets the lowering that it replaces as its first argument."""
+    """Registers `lower` for `op`. It gets the lowering that it replaces as its first argument."""
     table = _patches.LOWERINGS.stock
     stock = table.get(op) or stock_lowering.fallback_handler(op, add_to_fallback_set=False)
     lower = functools.partial(guarded, op.overloadpacket.__name__, lower)
@@ -67,7 +67,7 @@ def _put_lowering_first(op: Any, lower: Callable[..., Any]) -> None:
 
 
 def _skip_decomposition(op: Any, keep: Callable[..., bool]) -> None:
-    """A decomposed op never reaches a lowering, so leave it whole where `keep` says so."""
+    """Keeps `op` from being decomposed wherever `keep` accepts its arguments, so that it can be lowered."""
     decompose = _patches.DECOMPOSITIONS.stock.get(op, lambda *_, **__: NotImplemented)
 
     def kept(*args: Any, **kwargs: Any) -> bool:
@@ -100,7 +100,7 @@ def _reroute(op: Any, route: Callable[..., Any]) -> None:
 
 
 def _in_the_outermost_graph(applies: Callable[[Match], bool]) -> Callable[[Match], bool]:
-    """A higher-order op traces its body again, or compiles it by rules of its own."""
+    """Limits a pattern to the outermost graph. A higher-order op compiles its body by rules of its own."""
 
     def checked(match: Match) -> bool:
         with falling_back("matching a pattern"):
@@ -125,7 +125,7 @@ def _collect_the_rows(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rewrite_before_tracing(stock: Stock, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """A subgraph cannot show what the graph round it does to its tensors, so it is left alone."""
+    """Runs our passes over Dynamo's graph, but not over subgraphs, whose inputs may change outside."""
     with _stage.passes_over(module.graph):
         for rewrite in lowering.EARLY_REWRITES if _stage.is_outermost(module.graph) else ():
             # A rewrite adds its nodes first and uses them last, so the graph is whole wherever it fails.
@@ -195,7 +195,7 @@ _HOOKS: dict[_patches.Patch, Callable[..., Any]] = {
 
 
 class _Stamp(CustomGraphModulePass):
-    """Registered for a device that does not exist: it never runs, but its uuid enters every cache key."""
+    """A pass whose uuid puts our stamp into every cache key. Its device does not exist, so it never runs."""
 
     def __call__(self, gm: torch.fx.GraphModule) -> None:
         raise AssertionError("no device is named inductor_ext")

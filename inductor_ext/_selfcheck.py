@@ -39,7 +39,7 @@ class Check:
     """What follows the product."""
     stride: int = 1
     gradient: int | None = None
-    """Of a convolution, for its input (0) or its weight (1). The incoming one is made of the input."""
+    """Which gradient of a convolution to compute: the input's (0) or the weight's (1)."""
 
     @property
     def op(self) -> str:
@@ -58,12 +58,12 @@ class Check:
         return self.then(both[self.gradient], weight)
 
     def operands(self, device: str) -> list[torch.Tensor]:
-        """With these values every sum is exact, in any order."""
+        """Random operands with which every sum is exact, in any order."""
         args = [torch.randint(-2, 3, size).to(device, self.dtype).mul_(0.5) for size in (self.x, self.weight)]
         return [arg.movedim(1, -1).contiguous().movedim(-1, 1) for arg in args]
 
     def selected(self) -> AbstractContextManager[None]:
-        """In this block a compile takes the strategy, or none of ours."""
+        """A context in which a compile takes this strategy, or none of ours."""
         return config.patch(mode="force", effort="none", _only="^" + self.label.replace(" ", " .*") + r"\b")
 
     def run(self, device: str) -> tuple[bool, str]:

@@ -1,4 +1,4 @@
-"""The values that symbolic sizes are taken to have, for estimates and for trial runs."""
+"""The values that symbolic sizes are assumed to have, for estimates and for benchmarks."""
 
 import contextlib
 import contextvars
@@ -23,7 +23,7 @@ def assuming(values: Values) -> Iterator[None]:
 
 
 def plain(size: Any) -> sympy.Expr:
-    """In terms of the graph's own symbols, with none of those that Inductor makes up for kernels."""
+    """Rewrites a size in the graph's own symbols, without those that Inductor makes up for kernels."""
     size = sympy.sympify(size)
     if size.is_number:
         return size
@@ -32,7 +32,7 @@ def plain(size: Any) -> sympy.Expr:
 
 
 def hint(size: Any) -> int:
-    """Its value in the call being compiled, apart from the symbols that are assumed to have another."""
+    """The value of a size in the call being compiled, or under the values that `assuming` has set."""
     size = plain(size)
     if not size.is_number and (assumed := _assumed.get()):
         size = size.xreplace({symbol: sympy.Integer(value) for symbol, value in assumed.items()})

@@ -22,7 +22,7 @@ def inductor_compile() -> Iterator[None]:
 
 
 def in_inductor() -> bool:
-    """The dispatcher and the table of decompositions also serve `make_fx`, export and other back ends."""
+    """Whether Inductor is compiling. The dispatcher and decompositions also serve `make_fx` and export."""
     return _in_inductor.get()
 
 
@@ -42,7 +42,7 @@ def in_standalone() -> bool:
 
 @contextlib.contextmanager
 def passes_over(graph: Graph) -> Iterator[None]:
-    """Inductor runs its passes over a graph's subgraphs from inside those over the graph."""
+    """Marks `graph` as the outermost one, unless this block is nested in the passes over another."""
     token = _outermost.set(_outermost.get() or graph)
     try:
         yield
@@ -51,5 +51,5 @@ def passes_over(graph: Graph) -> Iterator[None]:
 
 
 def is_outermost(graph: Graph) -> bool:
-    """False for the body of a higher-order op, such as `torch.cond` or `flex_attention`."""
+    """Whether the graph is not the body of a higher-order op, such as `torch.cond` or `flex_attention`."""
     return _outermost.get() is graph

@@ -19,7 +19,7 @@ def start() -> None:
 
 
 def _register() -> str | None:
-    """A build from source may have a supported number and still lack a name that we need."""
+    """Registers our hooks, or returns why it cannot. A build from source may lack a name that we need."""
     try:
         from torch._inductor.compile_worker.utils import in_toplevel_process
 

@@ -18,7 +18,7 @@ def matmul_precision() -> str:
 
 
 def convolution_precision() -> str:
-    """Without cuDNN, PyTorch's convolution is a matmul, and follows that setting."""
+    """The float32 precision of convolutions. Without cuDNN they are matmuls, and follow that setting."""
     cudnn = torch.backends.cudnn
     return str(cudnn.conv.fp32_precision) if cudnn.enabled else matmul_precision()
 
@@ -40,7 +40,7 @@ def allows_backend(backend: str, convolution: bool) -> bool:
 
 
 def _is_set(name: str) -> bool:
-    """Earlier releases of torch lack some of these."""
+    """Whether an option of Inductor is on. False if this release of torch lacks it."""
     return bool(getattr(inductor_config, name, False))
 
 
@@ -76,7 +76,7 @@ def deterministic() -> bool:
 
 
 def not_in_inductors_keys() -> tuple[object, ...]:
-    """Those that shape our code, but not stock's."""
+    """The values of the settings that shape our code but not stock's, and so are missing from its keys."""
     return (
         torch.backends.cudnn.enabled,
         convolution_precision(),

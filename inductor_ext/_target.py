@@ -60,5 +60,8 @@ def forced() -> bool:
 
 
 def may_time() -> bool:
-    """A timed choice can differ from one compile to the next, and with it the last bits of the result."""
+    """Whether kernels may be timed.
+
+    Not in deterministic modes, since a timed choice can vary between compiles.
+    """
     return current is Target.GPU and config.effort != "none" and not _switches.deterministic()

@@ -23,7 +23,7 @@ TRITON_OF: dict[Release, Release] = {
 
 
 def release(version: str) -> Release:
-    """A build from source, such as 2.11.0a0+git1234, counts as the release that it leads to."""
+    """(major, minor) of a version. A build from source, such as 2.11.0a0, counts as its release."""
     major, minor = re.findall(r"\d+", version)[:2]
     return int(major), int(minor)
 
@@ -33,7 +33,7 @@ def _dotted(release: Release) -> str:
 
 
 def _triton_version() -> str | None:
-    """Asks the module, since ROCm's and NVIDIA's builds come in packages of other names."""
+    """Triton's version, or None. Asks the module, since ROCm and NVIDIA ship it under other package names."""
     try:
         import triton
 
@@ -68,7 +68,10 @@ def why_unsupported() -> str | None:
 
 
 def requirements() -> list[str]:
-    """For pip, from `make`: the installed torch stays, and gets its Triton if it came without one."""
+    """Requirements for pip that keep the installed torch, and add its Triton if it has none.
+
+    `make` uses them.
+    """
     lacks_triton = (
         sys.platform == "linux" and release(torch.__version__) in TRITON_OF and not _triton_version()
     )
@@ -76,7 +79,7 @@ def requirements() -> list[str]:
 
 
 def libraries() -> dict[str, str]:
-    """What our kernels and their rivals are built with."""
+    """The versions of the libraries that our kernels and stock's are built with."""
     return {
         "torch": str(torch.__version__),
         "Triton": _triton_version() or "not installed",

@@ -69,7 +69,7 @@ def _require_setting(name: str) -> None:
 def patch(
     settings: str | _t.Mapping[str, _t.Any] | None = None, value: _t.Any = None, /, **more: _t.Any
 ) -> _t.Iterator[None]:
-    """Change settings inside a `with` block or a decorated function.
+    """Changes settings inside a `with` block or a decorated function.
 
     The forms are Inductor's: `patch(mode="off")`, `patch("mode", "off")` and `patch({"mode": "off"})`.
     """

@@ -10,7 +10,10 @@ from inductor_ext.fusion import pending
 
 
 def guarded(op: str, lower: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stock's own errors pass through. Whatever a failed attempt made has no reader, so Inductor drops it."""
+    """Calls `lower`, and `stock` if that fails. Stock's own errors pass through.
+
+    Whatever a failed attempt made has no reader, so Inductor drops it.
+    """
     stock_errors: list[Exception] = []
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -34,6 +37,6 @@ def guarded(op: str, lower: Callable[..., Any], stock: Callable[..., Any], *args
 
 
 def _try_out(result: Any) -> None:
-    """Pointwise code would first run later, when it is too late to fall back."""
+    """Runs the result's pointwise code once now. Inductor would do so when it is too late to fall back."""
     if isinstance(code := pending.unboxed(result), ir.Pointwise):
         code.inner_fn_opcount()

@@ -31,7 +31,7 @@ _active = contextvars.ContextVar("repairing", default=False)
 
 @contextlib.contextmanager
 def repairing() -> Iterator[None]:
-    """For the kernels that this thread builds in the block."""
+    """Turns the repairs on for the kernels that this thread builds in the block."""
     token = _active.set(True)
     try:
         yield

@@ -16,7 +16,7 @@ class Config:
     name: str
     template: str
     constants: Mapping[str, int]
-    """Become `tl.constexpr`s in the kernel."""
+    """Values that become `tl.constexpr`s in the kernel."""
     warps: int
     stages: int
     programs: sympy.Expr
@@ -33,19 +33,19 @@ class Config:
     workspace: sympy.Expr = 0
     """float32 elements, uninitialised, at `ws_ptr`."""
     registers: int | None = None
-    """The most that a thread may have."""
+    """The most registers that a thread may have."""
     pdl: bool = False
     """Whether it is launched before the kernel ahead of it has ended."""
     slots: int = 0
     """How many partial results it leaves of a sum down a column. 0 if it cannot take such sums."""
 
     def name_under(self, strategy: str) -> str:
-        """Its name, when another strategy offers it."""
+        """The config's name when another strategy offers it."""
         return f"{strategy} {self.name.partition(' ')[2]}"
 
 
 class Strategy(Protocol):
-    """A module beside its template."""
+    """A module that offers configs for one template."""
 
     NAME: str
 

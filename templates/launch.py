@@ -22,7 +22,7 @@ _allocate = torch._C._dynamo.guards._empty_strided_cuda
 def template(
     num_stages: int, num_warps: int, triton_meta: dict[str, Any], inductor_meta: dict[str, Any], **_: Any
 ) -> Any:
-    """In place of `triton_heuristics.template`."""
+    """The decorator of our kernels, in place of `triton_heuristics.template`."""
     return triton_heuristics.cached_autotune(
         None,
         [triton.Config({}, num_stages=num_stages, num_warps=num_warps)],
@@ -49,7 +49,7 @@ def _scratch(size: int, *alignment_and_stream: Any) -> torch.Tensor:
 
 
 class _Autotuner(triton_heuristics.CachingAutotuner):
-    """Builds a kernel with the repairs of `assembly`, and gives it scratch memory on any thread."""
+    """Builds a kernel with the repairs of `_ptx`, and gives it scratch memory on any thread."""
 
     def _create_compile_options(self, cfg: triton.Config, compile_meta: dict[str, Any]) -> dict[str, Any]:
         limit = {"maxnreg": compile_meta["maxnreg"]} if "maxnreg" in compile_meta else {}
@@ -79,7 +79,7 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
         return static(kernel, cfg, result.compile_meta, self.inductor_meta)
 
     def _build_fast_launcher(self, launcher: Any) -> Any:
-        """From torch 2.13, later launches call this in place of `run`, which sets Triton's allocator."""
+        """Keeps scratch memory working in the launcher that torch 2.13 and later use after the first call."""
         if isinstance(getattr(launcher.__globals__["runner"], "__self__", None), _KernelWithScratch):
             return None  # the fast launcher would go round the scratch
         (built,) = self.compile_results
@@ -105,7 +105,7 @@ class _Autotuner(triton_heuristics.CachingAutotuner):
 
 
 class _ProfilingAutotuner(_Autotuner, triton_heuristics.DebugAutotuner):
-    """Inductor takes this one under TORCHINDUCTOR_PROFILE=1."""
+    """The autotuner that Inductor takes under TORCHINDUCTOR_PROFILE=1."""
 
 
 def _source(stock: Any, fn: Any, *args: Any) -> Any:
@@ -113,7 +113,7 @@ def _source(stock: Any, fn: Any, *args: Any) -> Any:
 
 
 def _full(stock: Any, semantic: Any, shape: Sequence[int], value: Any, dtype: Any, *layout: Any) -> Any:
-    """A scalar serves any layout."""
+    """Gluon's `full`, which gives a scalar if no layout is passed. A scalar serves any layout."""
     return stock(semantic, shape, value, dtype, *layout) if layout else semantic.make_scalar(value, dtype)
 
 

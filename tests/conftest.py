@@ -55,9 +55,9 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def track(monkeypatch, tmp_path):
-    from helpers.track import scripted
+def clock(monkeypatch, tmp_path):
+    from helpers.clock import scripted
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    with scripted(monkeypatch) as track:
-        yield track
+    with scripted(monkeypatch) as clock:
+        yield clock

@@ -27,7 +27,7 @@ from inductor_ext.lowering.layout import upsample
 from inductor_ext.templates import _ptx
 
 # One that builds descriptors in scratch memory, and one that is launched early.
-PINGPONG, STREAMING = "pingpong 128x128x64 2 unrolled", "skinny 16x16x"
+PINGPONG, SKINNY = "pingpong 128x128x64 2 unrolled", "skinny 16x16x"
 
 
 def block(x, w, bias):
@@ -64,7 +64,7 @@ def from_two_threads(driver, call):
         return [launches(driver, call), launches(driver, call), other.submit(launches, driver, call).result()]
 
 
-def race(driver, artifacts):
+def tuning(driver, artifacts):
     built, bundled, collect = set(), set(), TritonBundler.collect
 
     def counted():
@@ -74,7 +74,7 @@ def race(driver, artifacts):
         return bundle, metadata
 
     with mock.patch.object(TritonBundler, "collect", counted):
-        call = compiled(block, f"{PINGPONG}|{STREAMING}", "quick")
+        call = compiled(block, f"{PINGPONG}|{SKINNY}", "quick")
     artifacts.write_bytes(torch.compiler.save_cache_artifacts()[0])
     return {
         "workers": AsyncCompile.use_process_pool(),
@@ -87,7 +87,7 @@ def race(driver, artifacts):
 
 def load(driver, artifacts):
     torch.compiler.load_cache_artifacts(artifacts.read_bytes())
-    call = compiled(block, f"{PINGPONG}|{STREAMING}", "quick")
+    call = compiled(block, f"{PINGPONG}|{SKINNY}", "quick")
     return {
         "hits": counters["inductor"]["fxgraph_cache_hit"],
         "launches while compiling": len(driver.launches),

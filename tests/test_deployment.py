@@ -101,7 +101,7 @@ def test_aot_inductor(tmp_path, only, dynamic):
 
 @gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
-def test_dynamic_sizes_with_real_races(mode):
+def test_dynamic_sizes_with_real_timing(mode):
     net, first = Net(), image(4)
     torch._dynamo.mark_dynamic(first, 0, min=2, max=2048)
     compiled = torch.compile(net, mode=mode)

@@ -26,18 +26,18 @@ def assert_runs_on_any_thread(calls, launcher):
         assert first["scratch"] >= 3 * 128 * first["programs"]
 
 
-def test_a_race_and_its_cache_artifacts(tmp_path):
-    race = dry_run(tmp_path / "cold", "race", tmp_path / "artifacts")["race"]
-    assert race["workers"]
-    assert [decision["winner"].split()[0] for decision in race["report"]] == ["pingpong", "skinny"]
-    assert all(decision["times"]["cuBLAS"] > 0 for decision in race["report"])
-    assert race["bundled"] == race["built"] and len(race["built"]) >= 6
-    assert_runs_on_any_thread(race["calls"], "static")
+def test_tuning_and_its_cache_artifacts(tmp_path):
+    tuning = dry_run(tmp_path / "cold", "tuning", tmp_path / "artifacts")["tuning"]
+    assert tuning["workers"]
+    assert [decision["winner"].split()[0] for decision in tuning["report"]] == ["pingpong", "skinny"]
+    assert all(decision["times"]["cuBLAS"] > 0 for decision in tuning["report"])
+    assert tuning["bundled"] == tuning["built"] and len(tuning["built"]) >= 6
+    assert_runs_on_any_thread(tuning["calls"], "static")
 
     loaded = dry_run(tmp_path / "elsewhere", "load", tmp_path / "artifacts")["load"]
     assert (loaded["hits"], loaded["launches while compiling"]) == (1, 0)
-    assert loaded["report"] == [decision | {"tuning_seconds": 0.0} for decision in race["report"]]
-    assert loaded["calls"] == race["calls"]
+    assert loaded["report"] == [decision | {"tuning_seconds": 0.0} for decision in tuning["report"]]
+    assert loaded["calls"] == tuning["calls"]
 
 
 def test_a_region_and_the_other_launchers(tmp_path):

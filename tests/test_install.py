@@ -42,7 +42,7 @@ def test_an_installed_copy_runs_from_another_directory(way, tmp_path, monkeypatc
         [sys.executable, "-m", "pip", "--quiet"],
         ["--no-deps", "--no-build-isolation", "--no-index"],
     )
-    clone, group, elsewhere = (tmp_path / name for name in ("clone", "site", "elsewhere"))
+    clone, site, elsewhere = (tmp_path / name for name in ("clone", "site", "elsewhere"))
     files = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines()
     for name in filter(lambda name: (ROOT / name).exists(), files):
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
@@ -54,17 +54,17 @@ def test_an_installed_copy_runs_from_another_directory(way, tmp_path, monkeypatc
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "All"]):
             run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *step, cwd=clone)
         source = f"git+file://{clone}"
-    run(*pip, "install", *offline, "--target", group, source)
+    run(*pip, "install", *offline, "--target", site, source)
 
-    assert [path.name for path in group.iterdir() if path.suffix != ".dist-info"] == ["inductor_ext"]
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["inductor_ext"]
     for name in files:
         folder = name.split("/")[0]
         if folder in ("inductor_ext", "templates", "lowering") and (ROOT / name).exists():
-            assert (group / ("" if folder == "inductor_ext" else "inductor_ext") / name).exists()
+            assert (site / ("" if folder == "inductor_ext" else "inductor_ext") / name).exists()
     elsewhere.mkdir()
-    monkeypatch.setenv("PYTHONPATH", str(group))
+    monkeypatch.setenv("PYTHONPATH", str(site))
     printed = run(sys.executable, "-c", RUN, ROOT / "examples/quickstart.py", cwd=elsewhere)
-    assert printed.startswith(str(group))
+    assert printed.startswith(str(site))
     assert "ops run our kernels" in printed
     assert torch.cuda.is_available() or "pingpong" in printed
 

@@ -2,8 +2,8 @@ import re
 import tempfile
 
 import pytest
+from helpers.clock import sabotage
 from helpers.support import DEVICE, forced, python
-from helpers.track import sabotage
 
 from inductor_ext import _selfcheck
 from inductor_ext.fusion import pending, planner

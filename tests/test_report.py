@@ -114,8 +114,8 @@ def test_the_log_and_the_trace_carry_the_report(tmp_path):
         assert "needs the warp-group MMAs of sm_90" in text
 
 
-def test_nothing_is_printed_by_default(track, capfd):
-    track.run()
+def test_nothing_is_printed_by_default(clock, capfd):
+    clock.run()
     assert capfd.readouterr() == ("", "")
 
 

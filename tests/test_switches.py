@@ -185,14 +185,14 @@ def test_split_k(dtype, name):
         lambda: set_on(cudnn, "benchmark", True),
     ],
 )
-def test_a_switch_of_the_vendors_alone_has_its_own_race(switch, track):
-    track.run()
-    before = track.races
-    track.run()
-    assert track.races == before
+def test_a_switch_of_the_vendors_alone_is_tuned_again(switch, clock):
+    clock.run()
+    before = clock.measurements
+    clock.run()
+    assert clock.measurements == before
     with switch():
-        track.run()
-    assert track.races > before
+        clock.run()
+    assert clock.measurements > before
 
 
 def test_the_override_of_tf32_is_in_the_cache_key(monkeypatch):
@@ -299,14 +299,14 @@ def test_eagers_bits_rule_out_other_orders_of_summation(option):
         assert changes() == (False, False)
 
 
-def test_with_eagers_bits_a_kernel_that_is_one_rounding_off_is_not_kept(track, monkeypatch):
+def test_with_eagers_bits_a_kernel_that_is_one_rounding_off_is_not_kept(clock, monkeypatch):
     def vendor(a, b, out):
         out.copy_(a[:, :24] @ b[:24] + a[:, 24:] @ b[24:])
 
     monkeypatch.setattr(extern_kernels, "mm", vendor)
-    assert track.run()[0].ours
+    assert clock.run()[0].ours
     with inductor_option("emulate_precision_casts"):
-        (made,) = track.run()
+        (made,) = clock.run()
     assert not made.ours and "eager's bits" in made.refusals["tensor_core 64x64x64"]
 
 

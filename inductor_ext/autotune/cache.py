@@ -17,7 +17,7 @@ _KIND = "races"  # the folder's name, which is part of the stored format
 
 
 def fingerprint(group: FusionGroup, ours: BenchmarkRequest) -> str:
-    """Equal for equal groups: a kernel's source spells out the problem and epilogue, and names no buffer."""
+    """A digest that is equal for equal groups. A kernel's source has the problem and names no buffer."""
     kernels = [
         (re.sub(r"\bindex=\d+", "", kernel.source), kernel.sizes, kernel.extents)  # drops the device's index
         for kernel in ours.kernels

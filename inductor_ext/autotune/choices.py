@@ -25,7 +25,7 @@ _MODEL_ERROR = 1.5  # a strategy's best is worth timing while its estimate is wi
 
 
 class Choice(TritonTemplateCaller):
-    """One config at one fusion group, with the fusion group's epilogue inside."""
+    """One config for one fusion group, as a choice for Inductor's selector. Its kernel holds the epilogue."""
 
     kernel_class: Callable[..., TemplateKernel] = TemplateKernel
 
@@ -64,7 +64,7 @@ def _suits(config: Config, group: FusionGroup) -> bool:
 
 
 def _choices(group: FusionGroup, strategy: str, config: Config, context: str) -> list[Choice]:
-    """The config as it is, and with the fusion group's prologue inside if it can take that."""
+    """The choices for a config: as it is, and with the group's prologue inside if it can take that."""
     if group.patterns:
         config = dataclasses.replace(config, name=f"{config.name} with {', '.join(group.patterns)}")
     plain = Choice(group, strategy, config, False, _describe(config, context))
@@ -99,12 +99,15 @@ def _context(group: FusionGroup) -> str:
 
 
 def _shortlist_length(group: FusionGroup) -> int | None:
-    """Where nothing is timed, the later ones stand in for one that fails. Dynamic sizes have several."""
+    """How many choices are kept: fewer with dynamic sizes, since each shape bucket times its own.
+
+    Where nothing is timed, the later ones stand in for one that fails.
+    """
     return None if config.effort == "full" else 4 if group.dynamic else 6
 
 
 def rank(group: FusionGroup) -> tuple[list[Choice], dict[str, str]]:
-    """The choices that the effort allows, and each strategy's reason if it offers none."""
+    """The choices that the effort allows, best first, and the reason of each strategy that has none."""
     choices, refusals, context = [], {}, _context(group)
     for strategy in group.pending_op.strategies:
         try:

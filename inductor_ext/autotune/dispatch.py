@@ -36,9 +36,10 @@ from .choices import Choice
 
 
 def thresholds(winners: Sequence[tuple[int, str | None]]) -> dict[int, int]:
-    """From the work and the winner of each race, the races that start a branch, with the work they start at.
+    """Takes the work and the winner of each shape bucket. Maps those that start a branch to its least work.
 
-    Two of ours share the gap between them. Next to stock, ours runs only as far as it was seen to win.
+    Two kernels of ours share the gap between their buckets. Next to stock, ours runs only as far as it was
+    seen to win.
     """
     starts = {0: 0}
     for i, ((below, lower), (above, upper)) in enumerate(itertools.pairwise(winners), 1):
@@ -50,10 +51,10 @@ def thresholds(winners: Sequence[tuple[int, str | None]]) -> dict[int, int]:
 
 
 class Dispatch(Choice):
-    """Inductor generates the last of our kernels as the op, and so plans the memory for all branches."""
+    """Branches by size. Inductor generates our last kernel, and plans memory for all branches."""
 
     def __init__(self, requests: RequestCache, branches: Sequence[tuple[int, Choice | None]]) -> None:
-        """Each branch has the least work that it takes, in rising order. None stands for stock."""
+        """`branches` has the least work and the choice of each, by rising work. None stands for stock."""
         main = next(choice for _, choice in reversed(branches) if choice)
         super().__init__(main.group, main.strategy, main.config)
         work = pexpr(main.group.work)
@@ -81,7 +82,10 @@ class _Indent(WrapperLine):
 class _Branches:
     group: FusionGroup
     calls: Sequence[tuple[str, BenchmarkRequest | None]]
-    """Each after its test, of which the last always holds. None stands for the kernel that Inductor calls."""
+    """The test and the code of each branch.
+
+    The last test always holds. None is the kernel that Inductor calls.
+    """
 
     def write(self, call_main: Callable[[], None]) -> None:
         wrapper = V.graph.wrapper_code
@@ -97,7 +101,7 @@ class _Branches:
             wrapper.writeline(_Indent(-1))
 
     def _call(self, request: BenchmarkRequest) -> None:
-        """Our outputs are allocated by now. Stock's kernels may need more, such as the bare product."""
+        """Writes one branch. Our outputs are allocated by now, but stock's kernels may need more buffers."""
         wrapper, group = V.graph.wrapper_code, self.group
         ops = {op.buffer.get_name(): op.buffer for op in group.ops}
         written = [name for kernel in group.kernels for name in kernel.get_buffer_names()]
@@ -123,7 +127,10 @@ class _Branches:
 
 
 def _call_library(op: ir.ExternKernel, heir: str | None) -> None:
-    """If the library makes its result, that takes the place of the output which ends up in its memory."""
+    """Writes a library call.
+
+    If it allocates its result, that replaces the output `heir`, which shares memory.
+    """
     wrapper = V.graph.wrapper_code
     if isinstance(op, ir.ExternKernelOut):
         wrapper.generate_extern_kernel_out(op)
@@ -160,7 +167,7 @@ def _launch(kernel: Kernel) -> None:
 
 @contextlib.contextmanager
 def _unplanned(workspaces: Sequence[WorkspaceArg]) -> Iterator[None]:
-    """Inductor would hand a workspace's memory on to code that also runs when its branch has not."""
+    """Allocates and frees workspaces inside a branch. Inductor would reuse their memory outside it."""
     wrapper = V.graph.wrapper_code
     for space in workspaces:
         wrapper.writeline(

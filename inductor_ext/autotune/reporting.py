@@ -1,4 +1,4 @@
-"""What the report says of a case."""
+"""Turns a tuning task into the report's decisions."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from .task import APART, TuningTask
 
 
 def of(task: TuningTask) -> list[tuple[TuningTask, Decision]]:
-    """For each op in it, the op's own task and its decision. A merged group's times go to its last op."""
+    """Returns the task and the decision of each op in `task`. A merged group's times go to its last op."""
     own, (*others, last) = _own(task), _ops(task)
     reason = f"in one kernel with {own.op} {own.problem}"
     shared = dataclasses.replace(own, reason=reason, fused=(), times={}, margin=None)
@@ -30,7 +30,7 @@ def _ops(task: TuningTask) -> list[TuningTask]:
 
 
 def _own(task: TuningTask) -> Decision:
-    """With dynamic sizes, all but `by_size` is for those of the call being compiled."""
+    """The task's decision. With dynamic sizes, all but `by_size` is for those of the call being compiled."""
     group, outcome = task.group, _outcome(task)
     stock, times = group.stock_name if group else "stock", dict(outcome.times)
     best = min((time for name, time in times.items() if name not in (stock, APART)), default=0)

@@ -44,7 +44,7 @@ def run(scheduler: Scheduler, patterns: Sequence[merge.FusionPattern]) -> None:
 def _decide(
     scheduler: Scheduler, ops: Mapping[str, TuningTask], patterns: Sequence[merge.FusionPattern]
 ) -> list[TuningTask]:
-    """Each op, then each rewrite in turn. Leaves the scheduler as it is, so that all of this can fail."""
+    """Tunes each op, then each fusion pattern in turn. Leaves the scheduler as it is, so this may fail."""
     schedule, patterns = Schedule(scheduler), [it for it in patterns if _target.enabled(it.NAME)]
     tasks = _plan(scheduler, schedule, ops)
     with Progress() as progress:
@@ -68,7 +68,7 @@ def _decide(
 def _likely_merges(
     patterns: Sequence[merge.FusionPattern], tasks: Sequence[TuningTask], schedule: Schedule
 ) -> Iterator[ShapeBucket]:
-    """One of each kind that the rewrites would propose if none were kept before it. Leaves no trace."""
+    """Gives one of each kind of merged group that the patterns are likely to propose. Changes no task."""
     static = [dataclasses.replace(task, notes={}) for task in tasks if task.group and not task.group.dynamic]
     for pattern in patterns:
         buckets = (task.own for task in _propose(pattern, static, schedule.copy()) if task.own)
@@ -76,7 +76,7 @@ def _likely_merges(
 
 
 def _confirm(tasks: Sequence[TuningTask], check: _Judge, schedule: Schedule) -> list[TuningTask]:
-    """A merged fusion group whose kernels all fail the check falls apart again."""
+    """Verifies what the cost model chose. A merged group whose kernels all fail goes back to its members."""
     _tune([task for task in reversed(tasks) if task.choice], check)
     confirmed = []
     for task in tasks:
@@ -107,7 +107,7 @@ def _open(tasks: Iterable[TuningTask]) -> list[TuningTask]:
 
 
 def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, TuningTask]) -> list[TuningTask]:
-    """The cases, from the last to the first."""
+    """Finds the fusion group of each op. Returns the tasks from the last op to the first."""
     if V.graph.fx_wrapper:
         raise Unsupported("our kernels cannot be launched from an FX wrapper")
     if _switches.batch_invariant():

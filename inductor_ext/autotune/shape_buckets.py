@@ -1,7 +1,7 @@
-"""The sizes at which a fusion group with dynamic sizes is raced.
+"""The shape buckets: the sizes at which a fusion group with dynamic sizes is tuned.
 
-They form a ladder from the least that the graph's guards allow up to where the GPU is full. Past that, the
-order of the rivals no longer changes.
+They run from the least that the graph's guards allow up to where the GPU is full. Past that, the order of the
+choices no longer changes.
 """
 
 import itertools
@@ -14,14 +14,14 @@ from torch._inductor.virtualized import V
 from inductor_ext._sizes import Values, assuming, hint, plain
 from inductor_ext.fusion.group import FusionGroup
 
-_GROWTH = 4  # times the work of the rung below
+_GROWTH = 4  # times the work of the bucket below
 _MOST_BUCKETS = 7
 _FULL = 100_000  # cycles, against which launches and partial waves no longer count
 _MOST_STEPS = 12
 
 
 def bucket_sizes(group: FusionGroup) -> list[Values]:
-    """By rising work. The sizes of the call being compiled are among them, as an empty mapping."""
+    """The values of the dynamic sizes in each bucket, by rising work. An empty mapping is the call's own."""
     if not group.dynamic:
         return [{}]
     below, above = list(_outwards(group, -1))[::-1], []
@@ -45,7 +45,7 @@ def work(group: FusionGroup, values: Values) -> int:
 
 
 def allowed(values: Values) -> bool:
-    """A kernel may rely on any guard, so to run it against one could fault."""
+    """Whether the graph's guards allow these sizes. A kernel may rely on any guard, and fault without it."""
     shapes = V.graph.sizevars.shape_env
     asserted = itertools.chain.from_iterable(shapes.deferred_runtime_asserts.values())
     conditions = (plain(guard.expr) for guard in itertools.chain(shapes.guards, asserted))
@@ -66,7 +66,10 @@ def _cycles(group: FusionGroup, values: Values) -> float:
 
 
 def _outwards(group: FusionGroup, direction: int) -> Iterator[Values]:
-    """From the call's own sizes outwards. It is batches and rows that vary in a model, if anything does."""
+    """Gives sizes with ever more or less work than the call's.
+
+    It varies batches and rows, if they are dynamic.
+    """
     batches, rows, _ = group.problem.output.size
     symbols = sorted(plain(batches * rows).free_symbols or group.work.free_symbols, key=str)
     last = work(group, {})

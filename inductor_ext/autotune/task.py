@@ -32,10 +32,10 @@ class ShapeBucket:
     requests: RequestCache
     sizes: Values
     members: Sequence["TuningTask"] = ()
-    """Those that were decided for the parts of a merged fusion group."""
+    """For a merged group, the decided tasks of its members."""
     outcome: Outcome | None = None
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Of the strategies, once the choices are ranked."""
+    """Why strategies offer nothing, by name. Ranking the choices fills it."""
 
     @property
     def group(self) -> FusionGroup:
@@ -69,7 +69,7 @@ class ShapeBucket:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """The block works at these sizes. If it fails, they are left to stock."""
+        """Runs the block at these sizes. If it fails, they are left to stock."""
         try:
             with assuming(self.sizes):
                 yield
@@ -82,17 +82,17 @@ class TuningTask:
     pending_op: PendingOp
     group: FusionGroup | None = None
     own: ShapeBucket | None = None
-    """At the sizes of the call being compiled."""
+    """The bucket at the sizes of the call being compiled."""
     buckets: list[ShapeBucket] = dataclasses.field(default_factory=list)
-    """By rising work."""
+    """The buckets that are tuned, by rising work."""
     fallback_reason: str | None = None
-    """Why the op stays with stock, if no race is the reason."""
+    """Why the op stays with stock, if that is not the outcome of tuning."""
     choice: Choice | None = None
-    """What is to be installed."""
+    """The choice that is to be installed."""
     branches: list[tuple[int, Choice | None]] = dataclasses.field(default_factory=list)
-    """The winner from each amount of work on. None stands for stock."""
+    """The least work and the winner of each branch. None stands for stock."""
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Why rewrites were not kept."""
+    """Why fusion patterns were not kept, by name."""
 
     @property
     def members(self) -> Sequence["TuningTask"]:
@@ -113,7 +113,7 @@ class TuningTask:
         return ShapeBucket(self.own.requests, sizes, self.members) if sizes else self.own
 
     def follow(self, leader: "TuningTask") -> None:
-        """Take the outcomes of an equal fusion group."""
+        """Takes over the outcomes of `leader`, whose fusion group is equal."""
         self.fallback_reason, self.buckets = (
             leader.fallback_reason,
             [self.bucket_at(bucket.sizes) for bucket in leader.buckets],
@@ -133,7 +133,7 @@ class TuningTask:
         self.branches = branches
 
     def as_baseline(self) -> Baseline:
-        """What runs at the sizes that are assumed now."""
+        """What this task runs at the sizes that are assumed now, as the baseline for a merged group."""
         assert self.group and self.own
         requests, work = self.own.requests, hint(self.group.work)
         choice = next((choice for least, choice in reversed(self.branches) if work >= least), None)

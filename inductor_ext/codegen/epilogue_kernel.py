@@ -64,7 +64,7 @@ class TileKernel(TritonTemplateKernel):
         super().__init__(**stock)
 
     def _generate(self, region: EpilogueRegion, results: Sequence[Any]) -> None:
-        """`results` holds the product, and the second if there is one."""
+        """Generates the code of one region. `results` holds the product, and the second if there is one."""
         values = {read: self._partners(results[at.second], at.partner) for read, at in region.sources.items()}
         self._results, self._sums = results, region.sums
         for placed in region.nodes:
@@ -79,7 +79,7 @@ class TileKernel(TritonTemplateKernel):
         return self.cse.generate(self.compute, code, dtype=value.dtype, shape=TILE)
 
     def _tile_or_zeros(self, value: Any) -> str:
-        """Past the last column the code gives whatever it makes of no input, which may be a NaN."""
+        """The value with zeros past the last column, where the code may have made a NaN of no input."""
         exists = ["(rows + cols >= 0)"] * (tuple(value.shape or ()) != TILE) + self._masks(["COLS"])
         return f"tl.where({' & '.join(exists)}, {value}, 0.0)" if exists else str(value)
 
@@ -105,7 +105,7 @@ class TileKernel(TritonTemplateKernel):
         ]
 
     def _address(self, base: str, index: sympy.Expr, whole_tile: bool) -> tuple[str, list[str]]:
-        """A pointer expression, and the masks that it needs."""
+        """Returns the code of a pointer, and the masks that it needs."""
         index = simplify(index, self._size)
         missing = [f"0 * {axis}" for axis in (ROWS, COLS) if whole_tile and not index.has(axis)]
         masks = self._masks(TILE if whole_tile else self._shape(index))
@@ -155,7 +155,7 @@ class TileKernel(TritonTemplateKernel):
             self.stores.writeline(DeferredLine(name, line.strip()))
 
     def indexing(self, index: sympy.Expr, **_: Any) -> IndexingOptions:
-        """For indices used as values, as by arange and random numbers."""
+        """Gives the code of an index that is used as a value, as by `arange` and random numbers."""
         index = simplify(index, self._size)
         shape = self._shape(index)
         code = jinja.code(index) if shape else f"tl.cast({jinja.code(index)}, {self.index_dtype})"
@@ -179,7 +179,7 @@ class TileKernel(TritonTemplateKernel):
         return self._results[0] if reduction_type == "sum" else (self._results[0],) * 3
 
     def _along_rows(self, reduction_type: str, value: Any) -> Any:
-        """If a row is wider than a tile, the template has set up a team."""
+        """Reduces each row of the tile. A row that is wider than a tile is reduced across CTAs."""
         if (key := (reduction_type, value)) not in self.cse.reduction_cache:
             count, ctas = jinja.code(self._size[2]), self.config.constants.get("CTAS_PER_ROW", 1)
             exists = " & ".join(self._masks(["COLS"])) or None

@@ -6,7 +6,7 @@ _VARYING = frozenset({"batch", "rows", "row_exists", "result", "second"})
 
 
 def split(code: str) -> tuple[str, str]:
-    """The statements that depend on nothing but the columns, and the others."""
+    """Splits code into the statements that depend on nothing but the columns, and the others."""
     lines, varying = code.splitlines(), set(_VARYING)
     columns: list[str] = []
     rest: list[str] = []

@@ -10,7 +10,7 @@ from inductor_ext import _switches
 
 
 def _extreme(name: str, a: Any, b: Any) -> str:
-    """One instruction where stock's helper takes two or three."""
+    """Emits a minimum or a maximum as one instruction, where stock's helper takes two or three."""
     dtypes = {getattr(x, "dtype", None) for x in (a, b)}
     if torch.float32 in dtypes and dtypes <= {torch.float32, torch.int32} and not _switches.exact_pointwise():
         return f"tl.{name}({a}, {b}, tl.PropagateNan.ALL)"
@@ -42,7 +42,7 @@ class Overrides(TritonKernelOverrides):
 
     @staticmethod
     def reciprocal(x: Any) -> Any:
-        """Batch norm's 1 / sqrt(x) in one instruction, which is as accurate as Triton's division alone."""
+        """Emits batch norm's 1 / sqrt(x) as one instruction, as accurate as Triton's division alone."""
         if _switches.exact_pointwise() or x not in V.kernel.radicands or x.dtype != torch.float32:
             return TritonKernelOverrides.reciprocal(x)
         return ops.inline_asm_elementwise(

@@ -72,7 +72,7 @@ def _workspace(config: Config, output: ir.Buffer) -> WorkspaceArg:
 
 
 def _arithmetic() -> dict[str, bool]:
-    """An epilogue contracts multiply-adds and flushes subnormals as stock's pointwise kernel would."""
+    """The options with which an epilogue contracts multiply-adds and flushes subnormals as stock would."""
     stock = TritonKernel.triton_meta_common()
     return {name: stock[name] for name in ("enable_fp_fusion", "disable_ftz")}
 
@@ -111,7 +111,7 @@ class TemplateKernel(TileKernel):
             epilogue,
             config,
             unstored=self._prologue.buffers if self._prologue else (),
-            # Inductor's name would differ from that in the race, and Triton would then compile it again.
+            # Inductor's name would differ from that in the benchmark, and Triton would compile it again.
             kernel_name="triton_tem_fused_" + re.sub(r"\W+", "_", config.name),
             input_nodes=tuple(inputs),
             output_node=output,
@@ -156,7 +156,7 @@ class TemplateKernel(TileKernel):
         return super().gen_common_triton_imports() + _IMPORTS + _GLUON_IMPORTS * self.config.gluon
 
     def inductor_meta_common(self) -> dict[str, Any]:
-        """PyTorch's profiler shows this count with each launch."""
+        """Adds the count of FLOPs, which PyTorch's profiler shows with each launch."""
         flops = {"kernel_flop": int(self._flops)} if self._flops.is_number else {}
         return super().inductor_meta_common() | flops
 
@@ -169,7 +169,7 @@ class TemplateKernel(TileKernel):
     # What templates call.
 
     def def_kernel(self) -> str:
-        """The operands are the problem's, which may have more than the op that the kernel stands for."""
+        """Emits the signature, with the problem's operands. A merged problem has more than its op."""
         for name, operand in self.problem.inputs.items():
             if operand.buffer not in self._unstored:
                 self.args.input_buffers.setdefault(real_name(operand.buffer), f"arg_{name}")
@@ -184,7 +184,9 @@ class TemplateKernel(TileKernel):
         return base if matrix.offset == 0 else f"{base} + ({jinja.code(matrix.offset)})"
 
     def _pointer_by_tile(self, matrix: Joined) -> str:
-        """Where the first element would be if all were in the piece that holds the tile at `left`."""
+        """The address that element 0 would have if the whole matrix were the piece that holds the tile at
+        `left`.
+        """
         (_, first), *others = matrix.pieces
         code = self.pointer(first)
         for start, piece in others:
@@ -200,7 +202,7 @@ class TemplateKernel(TileKernel):
         return _COLUMN_WORK
 
     def compute_operand(self, product: str | None = None) -> str:
-        """If the prologue follows a product of its own, that is at `rows` and `ks` in `product`."""
+        """Emits the prologue, which sets `a`. If it reads a product, `product` names its variable."""
         prologue = self._prologue
         assert prologue
         operand, depth = prologue.operand, self.config.constants["BLOCK_K"]
@@ -219,7 +221,7 @@ class TemplateKernel(TileKernel):
             return re.sub(r"\bcols\b", "ks[None, :]", self.body.getvalue().strip())
 
     def store_output(self, value: str, tma_store: Any = None) -> str:
-        """Round `value` to the output's dtype, run the epilogue on it, and store what is needed.
+        """Emits code that rounds `value` to the output's dtype, runs the epilogue, and stores what is needed.
 
         A second product is in the variable `second`. `tma_store(matrix, value, shift)` gives the code for an
         output that the template has a descriptor for. It appends `shift` to the column.
@@ -249,7 +251,7 @@ class TemplateKernel(TileKernel):
     def _inside(
         self, start: int, size: Sequence[sympy.Expr], results: Sequence[Any], masked: bool = False
     ) -> Iterator[None]:
-        """Code for the tiles in a window. It shares no value but the `results` with the code round it."""
+        """Limits the block's code to the tiles in a window of columns. Only `results` pass into it."""
         if size == self._size:
             yield
             return
@@ -265,5 +267,5 @@ class TemplateKernel(TileKernel):
         self.cse.invalidate(OrderedSet(results))
 
     def epilogue_code(self) -> str:
-        """Known only at the end, when Inductor has removed the stores that nothing reads."""
+        """The epilogue's text. It is known only at the end, when Inductor has removed the unread stores."""
         return self.subgraph_bodies[_EPILOGUE].body.getvalue().strip()

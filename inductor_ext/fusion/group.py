@@ -33,13 +33,13 @@ class FusionGroup:
     producer: BaseSchedulerNode | None = None
     """A pointwise kernel that computes the first operand. A choice may take it in, or run after it."""
     prologue: Prologue | None = None
-    """The feeder's code."""
+    """The producer's code."""
     weights_exceed_l2: bool = False
     """Whether the graph has so many weights that none stay in L2 from one call to the next."""
     condition: str = ""
-    """Code for the wrapper. In a call in which it is false, stock's kernels must run."""
+    """A test for the wrapper. In a call in which it is false, stock's kernels must run."""
     pattern: str = ""
-    """The name of the one that merged `members`, and the kernels `before` and `after` them."""
+    """The name of the fusion pattern that merged `members` with the kernels `before` and `after` them."""
     members: tuple["FusionGroup", ...] = ()
     before: tuple[BaseSchedulerNode, ...] = ()
     after: tuple[BaseSchedulerNode, ...] = ()
@@ -79,7 +79,7 @@ class FusionGroup:
 
     @property
     def cycles_around(self) -> float:
-        """An estimate for the kernels `before` and `after` the members, which memory bounds."""
+        """Estimates the cycles of the kernels `before` and `after` the members, from their bytes."""
         cycles = 0.0
         for kernel in (*self.before, *self.after):
             names = {dep.name for dep in kernel.read_writes.reads_and_writes()}
@@ -89,13 +89,15 @@ class FusionGroup:
 
     @property
     def weights_are_cold(self) -> bool:
-        """A model's parameters come from memory. What the graph has just computed is still in L2."""
+        """Whether the weights come from memory, as parameters do. What was just computed is in L2."""
         names = [weights.buffer for weights in self.problem.all_weights]
         return all(name in V.graph.graph_inputs or name in V.graph.constants for name in names)
 
     @property
     def positive(self) -> set[str]:
-        """The buffers that hold scales, or one value for each column, such as a batch norm's variance."""
+        """The buffers that need positive test values: scales, and those with one value a column, as a
+        variance.
+        """
         loads = [*self.epilogue.loads, *(self.prologue.work.loads if self.prologue else ())]
         operands = {operand.buffer for operand in self.problem.inputs.values()}
         own = {load.buffer for load in loads if not load.index.has(ROWS)} - operands

@@ -1,4 +1,4 @@
-"""Makes one fusion group of several, or of one and more of stock's kernels, as a rewrite proposes."""
+"""Makes one fusion group of several, or of one and more of stock's kernels, as a fusion pattern proposes."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from .schedule import Schedule, require_fusible
 @dataclasses.dataclass(frozen=True)
 class Proposal:
     members: Sequence[FusionGroup]
-    """In an order in which they can run. Our kernel stands for the last one's op."""
+    """The groups to merge, in an order in which they can run. Our kernel stands for the last one's op."""
     problem: Problem
     regions: Sequence[EpilogueRegion]
     strategies: Sequence[Strategy]
@@ -32,14 +32,17 @@ class Proposal:
 
 
 class FusionPattern(Protocol):
-    """A module of `lowering.patterns`. What it proposes is kept if it beats the best for its parts."""
+    """A module of `fusion.patterns`. What it proposes is kept if it beats the best for its members."""
 
     NAME: str
 
     def propose(
         self, group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule
     ) -> Proposal | None:
-        """`earlier` holds the groups that it may merge with, the nearest first. May raise `Unsupported`."""
+        """Proposes a merge for `group`, with any of `earlier`, which has the nearest first.
+
+        May raise `Unsupported`.
+        """
 
 
 def merge(name: str, proposal: Proposal, schedule: Schedule) -> FusionGroup:
@@ -75,7 +78,10 @@ def merge(name: str, proposal: Proposal, schedule: Schedule) -> FusionGroup:
 def require_in_step(
     problem: Problem, regions: Sequence[EpilogueRegion], kernels: Sequence[BaseSchedulerNode]
 ) -> None:
-    """What the kernels write is not yet in memory, so a part may read only the element that is at hand."""
+    """Raises `Unsupported` if a region reads another element of a result than the one being computed.
+
+    What the kernels write is not yet in memory.
+    """
     unseen = {name for kernel in kernels for name in kernel.get_buffer_names()}
     if unseen & {operand.buffer for operand in problem.inputs.values()}:
         raise Unsupported("one of its products needs the result of another")

@@ -39,7 +39,7 @@ def op_names(nodes: Sequence[BaseSchedulerNode], after: BaseSchedulerNode | None
 
 
 def _serving(op: Node, origins: OrderedSet[Node]) -> OrderedSet[Node]:
-    """Those that use the op's result or feed one that does.
+    """Keeps the origins that use the op's result, or feed one that does.
 
     A tensor that stock stores for a library call also bears the origins of that call's other arguments.
     """

@@ -40,7 +40,7 @@ class PendingOp:
 @dataclasses.dataclass
 class Pending:
     ops: dict[str, PendingOp] = dataclasses.field(default_factory=dict)
-    """By the name of the output buffer."""
+    """The pending ops, by the name of their output buffer."""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     apart: set[str] = dataclasses.field(default_factory=set)
     """The buffers that stock's scheduler must not fuse, but we may."""
@@ -54,7 +54,7 @@ def _current() -> Pending:
 
 
 def take() -> Pending:
-    """For when stock has fused all that it will."""
+    """Removes and returns all that the lowerings left. Call it when stock has fused all that it will."""
     noted = _by_graph.pop(V.graph, Pending())
     V.graph.no_fuse_buffer_names -= noted.apart
     return noted
@@ -73,7 +73,7 @@ def unboxed(value: Any) -> Any:
 
 
 def follows_a_pending_op(x: ir.IRNode, steps: int = 2) -> bool:
-    """Whether it is pointwise code on the result of an entered op, at most so many buffers on."""
+    """Whether `x` is pointwise code on the result of a pending op, at most `steps` buffers after it."""
     x = unboxed(x)
     code = x.data if isinstance(x, ir.ComputedBuffer) else x
     if not (steps and isinstance(code, ir.Pointwise)):
@@ -87,7 +87,7 @@ def follows_a_pending_op(x: ir.IRNode, steps: int = 2) -> bool:
 
 
 def defer(result: Any, pending_op: PendingOp) -> None:
-    """Have the kernel that stock lowered to `result` race against the entry's strategies."""
+    """Notes that the kernel which stock lowered to `result` is to be tuned, once its epilogue is known."""
     result = unboxed(result)
     if isinstance(result, ir.ExternKernelOut | ir.ExternKernelAlloc | ir.TemplateBuffer):
         # One lowering may hand its op on to another. The inner one knows what the kernel computes.

@@ -14,7 +14,10 @@ from inductor_ext.problem.tensor import real_name
 
 
 class Schedule:
-    """Whichever claims become single kernels, there is an order to run them in."""
+    """Tracks which kernels are claimed.
+
+    If each claim becomes one kernel, there is still an order to run them.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -32,7 +35,7 @@ class Schedule:
         self._claims: dict[BaseSchedulerNode, Sequence[BaseSchedulerNode]] = {}
 
     def copy(self) -> "Schedule":
-        """With claims of its own."""
+        """A copy whose claims can change without changing these."""
         twin = copy.copy(self)
         twin._claims = dict(self._claims)
         return twin
@@ -61,7 +64,7 @@ class Schedule:
         return sorted(readers, key=self.position.__getitem__)
 
     def free_readers_of_operand(self, name: str) -> list[BaseSchedulerNode]:
-        """It may be an input of the graph, whose readers the scheduler does not list."""
+        """As `free_readers`, for a buffer that may be a graph input, whose users the scheduler lacks."""
         free = filter(self.is_free, self.position)
         return [kernel for kernel in free if any(dep.name == name for dep in kernel.read_writes.reads)]
 
@@ -112,7 +115,9 @@ class Schedule:
         return bool(targets) and any(aliasing.may_be_overwritten(name, targets) for name in reads)
 
     def _floor(self, position: int) -> int:
-        """No kernel before this waits for one at `position` or later, even as part of a claim."""
+        """The first position from which a kernel may wait for one at `position` or later, also through a
+        claim.
+        """
         for kernel in reversed(self.position):
             if self.position[kernel] < position:
                 break

@@ -30,7 +30,7 @@ class Problem(Protocol):
 
     @property
     def prologue(self) -> Prologue | None:
-        """The code for the first operand, if that is in no buffer."""
+        """The code that computes the first operand, if that is in no buffer."""
 
     @property
     def sum_length(self) -> sympy.Expr:
@@ -38,7 +38,7 @@ class Problem(Protocol):
 
     @property
     def products(self) -> sympy.Expr:
-        """All its multiply-adds."""
+        """The count of all its multiply-adds."""
 
     @property
     def weights(self) -> Tensor:
@@ -46,11 +46,11 @@ class Problem(Protocol):
 
     @property
     def all_weights(self) -> Sequence[Tensor]:
-        """Those of every product in it."""
+        """The weights of every product in it."""
 
     @property
     def scales(self) -> Sequence[Matrix]:
-        """Factors of the product."""
+        """The factors by which the product is multiplied."""
 
     @property
     def offsets(self) -> Tensor | None:
@@ -58,7 +58,10 @@ class Problem(Protocol):
 
     @property
     def operand_sum(self) -> ColumnSum | None:
-        """Of the first operand over K, if the kernel makes it too. Its columns are the result's rows."""
+        """The sum of the first operand over K, if the kernel makes that too.
+
+        Its columns are the result's rows.
+        """
 
     @property
     def computable(self) -> Matrix | None:
@@ -74,4 +77,4 @@ class Problem(Protocol):
         """The cost model's estimate for the vendor's kernel followed by a pointwise kernel."""
 
     def why_no_win(self, epilogue: Epilogue) -> str | None:
-        """Why tuning would be time lost, if that is sure."""
+        """Why no template can beat stock here, if that is sure. Then nothing is tuned."""

@@ -37,7 +37,7 @@ class Device:
 
 
 def register_limit(warps: int, programs: int) -> int | None:
-    """For a thread, so that so many programs fit on an SM. None if they always do."""
+    """The most registers for a thread with which so many programs fit on an SM. None if they always do."""
     limit = REGISTERS // (32 * warps * programs) // 8 * 8
     return limit if limit < 256 else None
 

@@ -29,7 +29,7 @@ class Access:
     buffer: str
     index: sympy.Expr
     size: tuple[sympy.Expr, ...]
-    """Of the window in which it happens."""
+    """The size of the window in which it happens."""
     masked: bool = False
     """Whether the window may begin or end inside a tile."""
 
@@ -51,7 +51,7 @@ class Access:
         return matrix if affine and sympy.expand(matrix.index - index) == 0 else None
 
     def as_tma_matrix(self) -> Matrix | None:
-        """If it is a row-major matrix that TMA can write."""
+        """The accessed matrix, if it is row-major and TMA can write it."""
         usable = (
             (matrix := self.as_matrix())
             and not self.masked
@@ -70,9 +70,9 @@ class Epilogue:
     regions: tuple[EpilogueRegion, ...]
     loads: tuple[Access, ...]
     stores: tuple[Access, ...]
-    """The plain result is among them if anything else needs it. The slots of `sums` are not."""
+    """All stores but those of `sums`. The plain result is among them if anything else needs it."""
     instructions: float
-    """A rough count for one element."""
+    """A rough count of instructions for one element."""
 
     @staticmethod
     def of(
@@ -81,7 +81,7 @@ class Epilogue:
         unneeded: Sequence[str],
         second: Matrix | None = None,
     ) -> "Epilogue":
-        """`unneeded` names the buffers that nothing reads but these parts. They may read a `second` too."""
+        """Traces the regions, which read `output` and `second`. Buffers in `unneeded` are not stored."""
         loads: list[Access] = []
         results = [matrix for _, matrix in output.pieces] + ([second] if second else [])
         stores, instructions = [Access(matrix.buffer, matrix.index, matrix.size) for matrix in results], 0.0
@@ -109,7 +109,7 @@ class Epilogue:
 
     @property
     def tile_loads(self) -> list[Access]:
-        """The loads of a whole tile, and not just of a row, a column or a scalar."""
+        """The loads that read a whole tile, and not just a row, a column or a scalar."""
         return [load for load in self.loads if load.index.has(ROWS) and load.index.has(COLS)]
 
     @functools.cached_property
@@ -119,7 +119,7 @@ class Epilogue:
 
     @functools.cached_property
     def scattered_per_element(self) -> float:
-        """Loads and stores that do not run along the rows."""
+        """The count, for one element, of loads and stores that do not run along the rows."""
         return sum(_share(a.size, self.output) for a in (*self.tile_loads, *self.stores) if a.scatters)
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class Epilogue:
 
     @property
     def windows(self) -> list[EpilogueRegion]:
-        """The parts that cover only some columns."""
+        """The regions that cover only some columns."""
         return [region for region in self.regions if region.size != self.output.size]
 
     @property
@@ -154,7 +154,9 @@ class Epilogue:
 
     @property
     def reach(self) -> int:
-        """The width of the runs of columns that read each other."""
+        """The width of the runs of columns that read each other, as in a rotary embedding. 0 if there are
+        none.
+        """
         return max(
             (2 * source.partner for region in self.regions for source in region.sources.values()), default=0
         )

@@ -34,9 +34,9 @@ class Source:
     """Where a read finds its value among a tile's results."""
 
     second: bool = False
-    """In the second product."""
+    """Whether it is in the second product."""
     partner: int = 0
-    """In the column whose number differs in this bit."""
+    """The bit in which its column's number differs from the own column's, or 0."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +46,14 @@ class EpilogueRegion:
     nodes: tuple[PlacedNode, ...]
     start: int
     size: tuple[sympy.Expr, ...]
-    """(batch, rows, cols)"""
+    """The window's (batch, rows, cols)."""
     sources: Mapping[tuple[str, sympy.Expr], Source] = dataclasses.field(default_factory=dict)
-    """By buffer and index, if it reads the result in more than one place."""
+    """Where each read of the result finds its value, by buffer and index. Empty if there is only one read."""
     masked: bool = False
     """Whether the window may begin or end inside a tile."""
     sums: tuple[ColumnSum, ...] = ()
-    """If it has these, they are all its reductions. Otherwise those run along the rows."""
+    """Its sums down the columns. If it has any, they are all its reductions. Otherwise those run along rows.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ def place(nodes: Sequence[SchedulerNode], output: Matrix, alignment: int = TILE_
 
 
 def place_by_one_read(nodes: Sequence[SchedulerNode], output: Matrix) -> EpilogueRegion:
-    """One of their reads must visit each element once. The caller accounts for the others."""
+    """Places the nodes by a read that visits each element once. The caller accounts for their other reads."""
     for visit in visits(nodes, output.buffer):
         with contextlib.suppress(Unsupported):
             return EpilogueRegion(_place_nodes(nodes, visit, output), 0, output.size)
@@ -125,7 +126,7 @@ def require_safe(placed_nodes: Sequence[PlacedNode]) -> None:
 
 
 def counted_by(nodes: Sequence[SchedulerNode], digits: "_Digits") -> tuple[PlacedNode, ...]:
-    """The nodes' steps, given the number of the element that they are at."""
+    """Places the nodes, given the number of the element that they are at as `digits`."""
     return tuple(PlacedNode(node, tuple(_regroup(digits, _sizes(node)[::-1])[::-1])) for node in nodes)
 
 

@@ -24,19 +24,19 @@ class PlacedNode:
     """The node's loop variables, those of a reduction last, in terms of the template's coordinates."""
 
     def run(self) -> None:
-        """Under the current ops handler."""
+        """Runs the node's body under the current ops handler."""
         kept = len(self.node.get_ranges()[0])
         self.node._body(list(self.indices[:kept]), list(self.indices[kept:]))
 
 
 class Trace(WrapperHandler):
-    """Lists what some steps do, without generating code."""
+    """An ops handler that lists what nodes load, compute and store, without generating code."""
 
     def __init__(self) -> None:
         super().__init__(MockHandler())
         self.ops: list[str] = []
         self.ops_per_element: list[str] = []
-        """Without those that are the same for every row, or for every column."""
+        """`ops` without those whose value is the same for every row, or for every column."""
         self.loads: list[tuple[str, sympy.Expr]] = []
         self.stores: dict[str, sympy.Expr] = {}
 
@@ -66,7 +66,7 @@ class Trace(WrapperHandler):
 
 
 def _axes(operand: Any) -> str:
-    """The initials of those along which it varies."""
+    """Says along which axes an operand varies: "c" for columns, "r" for rows, both or neither."""
     if isinstance(operand, sympy.Expr):
         return "c" * operand.has(COLS) + "r" * operand.has(ROWS)
     if isinstance(operand, str) and operand.startswith("@"):

@@ -44,7 +44,7 @@ def simplify(index: sympy.Expr, size: Sequence[sympy.Expr]) -> sympy.Expr:
 
 @dataclasses.dataclass(frozen=True)
 class Matrix(Tensor):
-    """Its size is (batch, rows, cols)."""
+    """A batch of matrices in memory. Its size is (batch, rows, cols)."""
 
     @staticmethod
     def of(node: ir.IRNode, broadcast_to: Sequence[sympy.Expr] | None = None) -> "Matrix":

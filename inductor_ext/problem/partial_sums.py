@@ -24,13 +24,15 @@ _PLAIN_SUM = {"load", "to_dtype", "reduction", "store_reduction", "output", *_MA
 @dataclasses.dataclass(frozen=True)
 class ColumnSum:
     buffers: tuple[str, ...]
-    """One for a sum. For a variance: the means, the squares about them and the counts."""
+    """Where the partial results go: one buffer for a sum; for a variance the means, the squares and the
+    counts.
+    """
     indices: tuple[sympy.Expr, ...]
-    """Into each, by slot and column."""
+    """The index into each buffer, by slot and column."""
     slots: int
 
     def by_row(self, result: Matrix) -> sympy.Expr:
-        """The index of a sum whose columns are the rows of this result."""
+        """The index for a sum whose columns are the rows of `result`."""
         return self.indices[0].subs(COLS, ROWS if result.size[0] == 1 else BATCH * result.size[1] + ROWS)
 
 
@@ -39,6 +41,6 @@ def fewest_slots(sums: Sequence[ColumnSum]) -> int:
 
 
 def sums_16_bit_values(node: SchedulerNode, product: Matrix) -> bool:
-    """Only the product is rounded. What is computed from it stays in float32, whatever its dtype."""
+    """Whether the node sums the 16-bit product itself. Values computed from that stay in float32."""
     reads = {read.name for read in node.read_writes.reads}
     return product.dtype in HALVES and reads == {product.buffer} and node._body.op_counts.keys() <= _PLAIN_SUM

@@ -18,11 +18,11 @@ class Prologue:
 
     @property
     def buffers(self) -> set[str]:
-        """Those that never reach memory."""
+        """The names of its buffers, none of which reaches memory."""
         written = {name for placed in self.region.nodes for name in placed.node.get_buffer_names()}
         return written | ({self.source.buffer} if self.source else set())
 
     @functools.cached_property
     def work(self) -> Epilogue:
-        """What it reads and computes."""
+        """What it reads and computes, in the form of an epilogue."""
         return Epilogue.of(self.source or self.operand, [self.region], unneeded=[])

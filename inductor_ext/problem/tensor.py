@@ -27,7 +27,7 @@ def is_multiple(size: sympy.Expr, factor: sympy.Expr) -> bool:
 
 
 def has_32_bit_coordinates(size: sympy.Expr) -> bool:
-    """Those of the last tile run past the end."""
+    """Whether 32 bits hold every coordinate along this size, with room for the last tile to run past it."""
     size, limit = sympy.sympify(size), 2**31 - 1024
     return int(size) < limit if size.is_number else V.graph.sizevars.guard_or_false(sympy.Lt(size, limit))
 
@@ -41,7 +41,7 @@ _symbolic_ceil_div = functools.lru_cache(4096)(CeilDiv)  # it takes a polynomial
 
 
 def real_name(name: str) -> str:
-    """An update in place has a name of its own, and the memory of what it updates."""
+    """The buffer whose memory `name` uses. An update in place has a name of its own, but no memory."""
     return V.graph.scheduler.mutation_real_name.get(name, name)
 
 
@@ -56,7 +56,7 @@ class Tensor:
     offset: sympy.Expr
     size: tuple[sympy.Expr, ...]
     stride: tuple[sympy.Expr, ...]
-    """0 wherever the size is 1."""
+    """The strides, with 0 wherever the size is 1."""
 
     @staticmethod
     def of(node: ir.IRNode) -> "Tensor":
@@ -77,7 +77,7 @@ class Tensor:
 
     @property
     def bytes(self) -> int:
-        """Of the distinct elements, at the sizes being compiled for."""
+        """The bytes of its distinct elements, at the sizes being compiled for."""
         extents = [extent for extent, step in zip(self.size, self.stride, strict=True) if step != 0]
         return hint(sympy.prod(extents)) * self.dtype.itemsize
 
@@ -99,7 +99,7 @@ class Tensor:
         )
 
     def why_not_described(self, outer_strides: Sequence[sympy.Expr]) -> str | None:
-        """What keeps it from having a TMA descriptor, given that one dimension is contiguous."""
+        """Why TMA cannot have a descriptor for it, or None. One dimension is taken to be contiguous."""
         per_unit = TMA_ALIGNMENT // self.dtype.itemsize
         if not all(is_multiple(step, per_unit) for step in outer_strides):
             return f"its strides are not known to be multiples of {TMA_ALIGNMENT} bytes"

@@ -73,14 +73,14 @@ def _properties(device: Device) -> Any:
 
 
 def _cudnn_format(x: torch.Tensor, weight: torch.Tensor, backend: Any) -> torch.memory_format:
-    """With no driver, a fake convolution skips cuDNN and would never come out channels-last."""
+    """The memory format that cuDNN chooses. With no driver, a fake convolution is never channels-last."""
     formats = map(torch._prims_common.suggest_memory_format, (x, weight))
     return next((f for f in formats if f != torch.contiguous_format), torch.contiguous_format)
 
 
 @contextlib.contextmanager
 def _device_guard() -> Iterator[None]:
-    """Slicing and copying take a guard for the tensor's device, even on fake tensors."""
+    """Provides a device guard for CUDA, which slicing and copying take even on fake tensors."""
     if torch.backends.cuda.is_built():
         torch._C._ensureCUDADeviceGuardSet()
         yield

@@ -83,7 +83,7 @@ def _binary_with_bfloat16(self: Any, left: TensorHandle, right: TensorHandle, op
 
 
 def _fused_multiply_add(self: Any, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
-    """The product is not rounded. Long doubles hold that of two doubles nearly whole."""
+    """Computes x * y + z without rounding the product. A long double holds nearly all its bits."""
     wide = np.longdouble if z.data.dtype == np.float64 else np.float64
     return TensorHandle((x.data.astype(wide) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
@@ -111,13 +111,13 @@ def _inline_asm(self: Any, asm: str, constraints: str, operands: list[TensorHand
 
 
 def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
-    """NumPy 2.4 refuses int() of a vector with one element, which loop bounds need."""
+    """Lets a vector of one element serve as a loop bound. NumPy 2.4 refuses `int()` of it."""
     _patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 class _Libdevice:
-    """The interpreter has no libdevice. These are correctly rounded, which a GPU's are only nearly."""
+    """Stands in for libdevice in the interpreter. Results are correctly rounded; a GPU's only nearly are."""
 
     _TORCH_NAMES = {"nearbyint": "round", "llrint": "round", "finitef": "isfinite", "isfinited": "isfinite"}  # noqa: RUF012
 

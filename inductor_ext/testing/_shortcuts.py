@@ -32,7 +32,7 @@ def shortened() -> Iterator[None]:
 
 
 def _launch_and_patch_once(*args: Any, **kwargs: Any) -> Any:
-    """Each call of a device function would patch the whole language again."""
+    """Patches Triton's language once for each launch. The interpreter would do so at each nested call."""
     with mock.patch.object(interpreter, "_patch_lang", functools.cache(_patch_lang)):
         return _launch(*args, **kwargs)
 

@@ -30,7 +30,7 @@ def lower_with_stock(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def summary(a: ir.IRNode, b: ir.IRNode) -> str:
-    """Of a product, for the report."""
+    """The sizes and the dtype of a product, for the report."""
     sizes = [*a.get_size()[:-1], b.get_size()[-1], a.get_size()[-1]]
     return f"{'x'.join(map(str, sizes))} {str(a.get_dtype()).removeprefix('torch.')}"
 

@@ -1,7 +1,7 @@
 """Convolution, plain and transposed.
 
-As with matmul, stock lowers it and we enter the result for a race. Stock adds the bias in a pointwise op of
-its own, to the rounded result, as eager does. So the bias reaches our kernels as part of the epilogue.
+As with matmul, stock lowers it and the result is tuned in the scheduler. Stock adds the bias in a pointwise
+op of its own, to the rounded result, as eager does. So the bias reaches our kernels as part of the epilogue.
 """
 
 import functools
@@ -79,7 +79,7 @@ def summary(x: ir.IRNode, weight: ir.IRNode, geometry: Geometry) -> str:
 
 
 def arithmetic(inputs: Sequence[ir.IRNode], output: ir.Buffer) -> dict[str, Any]:
-    """A problem's `device` and `tf32`."""
+    """Returns a convolution problem's `device` and `tf32`, as keyword arguments."""
     device = common.device_for(inputs, output)
     return {"device": device, "tf32": common.takes_tf32(output, device, _switches.convolution_precision())}
 

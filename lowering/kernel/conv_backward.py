@@ -1,7 +1,7 @@
 """The gradients of a convolution.
 
 Stock lowers the op to one library call for both. We take that call's operands and layouts, and make a call
-for each, so that each races by itself and can take an epilogue. Stock has made the bias's gradient a sum.
+for each, so that each is tuned by itself and can take an epilogue. Stock has made the bias's gradient a sum.
 """
 
 import dataclasses

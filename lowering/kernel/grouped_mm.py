@@ -53,7 +53,7 @@ def _offsets(node: ir.IRNode) -> Tensor:
     (count,), length = offsets.size, V.graph.get_buffer(offsets.buffer).get_layout().storage_size()
     if not count.is_number or count > _MOST_GROUPS:
         raise Unsupported(f"needs a static number of groups, up to {_MOST_GROUPS}")
-    # Only then do the made-up offsets of a trial cover all rows.
+    # Only then do the made-up offsets of a benchmark cover all rows.
     if not equal(offsets.offset + count, length):
         raise Unsupported("its offsets are not the end of their tensor")
     return offsets

@@ -1,7 +1,7 @@
 """mm, addmm, bmm and baddbmm.
 
-Stock lowers each one, so its checks and layout choices all stand. We then enter the resulting buffer
-for a race, which takes place in the scheduler, when its strides and its epilogue are known.
+Stock lowers each one, so its checks and layout choices all stand. The resulting buffer is tuned later, in the
+scheduler, when its strides and its epilogue are known.
 """
 
 import functools

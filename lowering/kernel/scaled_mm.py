@@ -1,7 +1,7 @@
 """`_scaled_mm`, `_int_mm` and `_weight_int8pack_mm`.
 
-As with matmul, stock lowers each and we enter the result for a race. Stock makes the last of them out of a
-cast, a matmul and a scale, as torchao leaves those.
+As with matmul, stock lowers each and the result is tuned in the scheduler. Stock makes the last of them out
+of a cast, a matmul and a scale, as torchao leaves those.
 """
 
 import functools

@@ -54,7 +54,7 @@ def _suit(inputs: Sequence[ir.TensorBox]) -> bool:
 
 
 def _is_pooled_by_a_reduction(x: ir.TensorBox) -> bool:
-    """Stock pools a large window by a reduction, which is several times slower with channels last."""
+    """Whether `x` comes from a pool that stock makes a reduction, which is much slower with channels last."""
     value = pending.unboxed(x)
     buffers = [value] if isinstance(value, ir.Buffer) else map(V.graph.try_get_buffer, x.get_read_names())
     return any(
@@ -66,7 +66,7 @@ def _is_pooled_by_a_reduction(x: ir.TensorBox) -> bool:
 
 
 def _joined(inputs: Sequence[ir.TensorBox]) -> ir.TensorBox:
-    """Stock's `ConcatKernel.create` would pick the layout from the inputs, which have none yet."""
+    """Concatenates in place, channels last. Stock picks the layout from the inputs, which have none yet."""
     edges = list(itertools.accumulate((x.get_size()[1] for x in inputs), initial=0))
     images, _, height, width = inputs[0].get_size()
     size, stride = (

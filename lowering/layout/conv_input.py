@@ -13,7 +13,7 @@ _MOST_BETWEEN = 3  # pointwise buffers after a reduction
 
 
 def transpose_apart(x: ir.IRNode) -> None:
-    """Stock would fuse the making of a row into a norm along it, which then stores each element by itself."""
+    """Keeps the copy `x` out of a norm along the row, which would then store each element by itself."""
     _, _, height, length = x.get_size()
     if (
         _target.may_rewrite("conv_input", x.get_device())

@@ -41,7 +41,10 @@ def _rows_in_a_run(size: Sequence[int]) -> int:
 
 
 def _suits(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> bool:
-    """A graph with gradients needs the parts early, to choose which of them to save."""
+    """Whether to keep the op whole.
+
+    Not with gradients: the partitioner needs its parts, to choose what to save.
+    """
     if (
         not _target.may_rewrite("group_norm", x.device)
         or torch.is_grad_enabled()

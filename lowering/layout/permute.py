@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def _lower(stock: Callable[..., Any], x: Any, dims: Any) -> Any:
-    """Stock would store pointwise code as it is, and then copy it to get the rows of a matrix."""
+    """Stores pointwise code in the permuted order. Stock would store it as it is, and then copy it."""
     result = stock(x, dims)
     if (node := _users.node_for("gradient_layout", aten.permute.default, result)) and V.graph.is_backward:
         unstored = isinstance(getattr(x.data, "data", None), ir.Pointwise) and len(node.args[0].users) == 1

@@ -31,7 +31,7 @@ _LIMIT = 1.5
 
 
 def _runs(pixels: int) -> list[int] | None:
-    """Factors of the count, the largest first. None if it has too large a prime among them."""
+    """Splits a count into short factors, the largest first. None if it has too large a prime factor."""
     run = max(run for run in range(1, _LONGEST_RUN + 1) if pixels % run == 0)
     if run in (1, pixels):
         return [run] if run == pixels else None

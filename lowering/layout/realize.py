@@ -22,7 +22,7 @@ _LEAST_USES_OF_A_TABLE = 4  # with fewer, a small table might not repay its laun
 
 
 def _residual(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The residual stream of a pre-norm model.
+    """Lowers an add, and stores it if it is the residual stream of a pre-norm model.
 
     Stock adds it up again inside each norm, from up to five earlier results, which it must keep until then.
     Storing it never moves more bytes, and leaves each norm one tensor to read besides the product before it.
@@ -44,7 +44,7 @@ def _adds_equals(node: Node) -> bool:
 
 
 def _starts_a_norm(node: Node) -> bool:
-    """Over the last dimension."""
+    """Whether the node is the first step of a LayerNorm or an RMSNorm over the last dimension."""
     if node.target is aten.pow.Tensor_Scalar and node.args[1] == 2:
         return any(user.target is aten.mean.dim and _over_last(user) for user in node.users)
     return node.target is aten.var_mean.correction and _over_last(node)
@@ -55,7 +55,7 @@ def _over_last(node: Node) -> bool:
 
 
 def _channel_scale(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A factor for each image and channel, as in squeeze-and-excite.
+    """Lowers a product, and stores a factor for each image and channel, as in squeeze-and-excite.
 
     Stock computes its bias and its sigmoid again for every pixel. Stored, it is the epilogue of the small
     product that makes it.
@@ -75,7 +75,7 @@ def _channel_scale(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _rotary_table(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A table of sines or cosines that several layers share.
+    """Lowers a cast, and stores it if it is a table of sines or cosines that several layers share.
 
     Stock computes it again for every element of every head that a rotary embedding turns.
     """

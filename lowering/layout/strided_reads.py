@@ -36,7 +36,7 @@ def attention_can_read(x: torch.Tensor) -> bool:
 
 
 def _attention(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """An operand whose example is aligned may lie at an odd offset in a concatenation or in an input."""
+    """Copies an operand that starts unaligned. One whose example is aligned may lie inside a `cat`."""
     if _target.serves(args[0].get_device()):
         args = (*(_dense_copy(x) if _starts_unaligned(x) else x for x in args[:3]), *args[3:])
     return stock(*args, **kwargs)
@@ -54,7 +54,7 @@ def _starts_unaligned(x: ir.IRNode) -> bool:
 
 
 def _view_as_dtype(stock: Callable[..., Any], x: ir.TensorBox, dtype: torch.dtype) -> Any:
-    """A view with elements of another size needs a dense last dimension."""
+    """Copies `x` unless its last dimension is dense, as a view with elements of another size needs."""
     if _target.serves(x.get_device()) and x.get_dtype().itemsize != dtype.itemsize and x.get_size():
         stored = ir.ExternKernel.realize_input(x)
         if ir.as_storage_and_layout(stored)[1].stride[-1] != 1:

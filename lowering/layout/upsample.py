@@ -56,7 +56,7 @@ def _suits(x: torch.Tensor, size: Sequence[int], align_corners: bool, *factors: 
 
 
 def _plausible(before: Sequence[int], after: Sequence[int], factors: Sequence[Any]) -> bool:
-    """A direct call can give factors that lead far outside the image."""
+    """Whether the scale factors fit the sizes. A direct call can give some far outside the image."""
     return all(
         factor is None or (isinstance(factor, float | int) and 0 < wide <= factor * (narrow + 1))
         for narrow, wide, factor in zip(before, after, factors, strict=False)

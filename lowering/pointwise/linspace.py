@@ -48,7 +48,7 @@ def _keep(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = 
 
 
 def _reader(end: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], Any] | None:
-    """Emits one end as an element of `dtype`. None if it does not fit."""
+    """Returns a function that emits one end as an element of `dtype`. None if the end does not fit."""
     if isinstance(end, ir.TensorBox):
         load = to_device(end, device).make_loader()
         return lambda: primitives.round_to(
@@ -73,7 +73,7 @@ def _rounded(x: Any, dtype: torch.dtype) -> Any:
 
 
 def _line_in_kernel(start: Any, end: Any, steps: sympy.Expr, dtype: torch.dtype) -> list[Any]:
-    """The start, the end and the step in the float type `dtype`."""
+    """Emits the start, the end and the step in the float type `dtype`."""
     start, end = _rounded(start, dtype), _rounded(end, dtype)
     # Triton's float32 division is approximate. Through float64 it is correctly rounded.
     span, gaps = (ops.to_dtype(_rounded(x, dtype), torch.float64) for x in (end - start, _integer(steps - 1)))
@@ -81,14 +81,14 @@ def _line_in_kernel(start: Any, end: Any, steps: sympy.Expr, dtype: torch.dtype)
 
 
 def _line_of_constants(start: Any, end: Any, steps: sympy.Expr, dtype: torch.dtype) -> list[float]:
-    """The same, worked out now. What is left is short enough for Inductor to inline wherever it is used."""
+    """Computes the start, the end and the step now, which leaves code short enough for Inductor to inline."""
     with unset_fake_temporarily():
         first, last, gaps = (torch.tensor(x, dtype=dtype, device="cpu") for x in (start, end, int(steps) - 1))
         return [first.item(), last.item(), ((last - first) / gaps).item()]
 
 
 def _element(index: sympy.Expr, steps: sympy.Expr, line: Sequence[Any], dtype: torch.dtype) -> Any:
-    """Element `index` of two or more."""
+    """Emits element `index` of two or more."""
     start, end, step = line
     first_half = ops.lt(_integer(2 * index + 1), _integer(steps))
     origin = ops.where(first_half, start, end)

@@ -23,7 +23,7 @@ _BY_ORDER = {0: digamma, 1: trigamma}
 
 
 def _of_order(op: str, order: Any, x: ir.TensorBox) -> ir.TensorBox | None:
-    """None if the op must go to ATen."""
+    """Lowers polygamma of this order. Returns None if the op must go to ATen."""
     if not _target.may_approximate("digamma", x.get_device()):
         return None
     dtype = x.get_dtype()

@@ -1,4 +1,4 @@
-"""Convolution and its gradients: the problems, their readers, and their strategies."""
+"""Convolution and its gradients: the problems, their operand loaders, and their strategies."""
 
 from ..base import Strategy
 from . import (

@@ -35,7 +35,7 @@ def tiles_for(problem: Problem) -> list[Tile]:
 
 
 def config(problem: GemmProblem, epilogue: Epilogue, tile: Tile, template: str, taps: int) -> Config:
-    """A tile's columns run through all groups."""
+    """The config for one tile, whose columns run through all groups."""
     batches, pixels, *_ = problem.size
     across = ceil_div(problem.output.size[2], tile.n)
     programs = batches * ceil_div(pixels, tile.m) * across

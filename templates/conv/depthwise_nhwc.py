@@ -37,7 +37,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def _every(phases: int, down: Axis) -> Axis:
-    """Rows that are a dilation apart make an image of their own, in which nothing is dilated."""
+    """The axis of every `phases`-th row. Rows that are a dilation apart make an image with no dilation."""
     return dataclasses.replace(
         down,
         size=ceil_div(down.size, phases),
@@ -53,7 +53,7 @@ def _held(epilogue: Epilogue) -> int:
 
 
 def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
-    """A thread takes `vector` channels of `strip` output columns, with `extra` values for each channel."""
+    """The (channels, output columns) that fit a thread's registers, with `extra` values for each channel."""
     if not (problem.depthwise and problem.n == 1 and problem.channels_last and len(problem.axes) == 2):
         raise Unsupported("needs two dimensions, channels last, and one channel in and out of each group")
     if problem.axes[0].dilation > 1:
@@ -72,18 +72,18 @@ def shapes(problem: Problem, extra: int) -> list[tuple[int, int]]:
 
 
 def _span(problem: Problem, strip: int) -> int:
-    """Input columns under a strip."""
+    """The count of input columns under a strip."""
     across = problem.axes[1]
     return (strip - 1) * across.stride + (across.taps - 1) * across.dilation + 1
 
 
 def open_rows(problem: Problem) -> int:
-    """Output rows that one step adds to."""
+    """The count of output rows that one step adds to."""
     return math.ceil(problem.axes[0].taps / problem.axes[0].stride)
 
 
 def _loaded(problem: Problem, strip: int) -> int:
-    """Input pixels that one step brings in."""
+    """The count of input pixels that one step loads."""
     return min(problem.axes[0].stride, problem.axes[0].taps) * _span(problem, strip)
 
 
@@ -111,7 +111,7 @@ def step_cycles(problem: Problem, vector: int, strip: int, instructions: float) 
 
 
 def memory_cycles(problem: GemmProblem, epilogue: Epilogue, vector: int, per_sm: int) -> float:
-    """It takes many programs, and wide loads, to keep memory busy."""
+    """Estimates the cycles of the traffic. It takes many programs, and wide loads, to keep memory busy."""
     factor = 1 + 1 / per_sm + problem.arch.depthwise.scalar_loads * (vector == 1)
     return factor * cost.traffic(problem, epilogue.bytes_per_element)
 

@@ -18,7 +18,7 @@ class Geometry:
 
     @property
     def backwards(self) -> "Geometry":
-        """Of the convolution that gives this one's data gradient. Its result's size is known apart."""
+        """The geometry of the convolution that gives this one's data gradient, apart from the output size."""
         return dataclasses.replace(self, transposed=not self.transposed)
 
 

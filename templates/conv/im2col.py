@@ -45,12 +45,12 @@ class Im2col(GemmProblem):
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        """Those whose taps K counts through."""
+        """The axes whose taps K counts through."""
         return self.conv.axes[:-1] if self.folded else self.conv.axes
 
     @functools.cached_property
     def vector(self) -> int:
-        """Elements that one load can take."""
+        """The count of elements that one load can take."""
         x, folded = self.conv.x, self.folded
         if folded:
             steps = [folded.stride * folded.step, folded.size * folded.step]
@@ -64,12 +64,12 @@ class Im2col(GemmProblem):
 
     @property
     def lead(self) -> int:
-        """Values before a folded run's first, which are read only to keep the loads aligned."""
+        """The count of values before a folded run's first, which are read only to keep the loads aligned."""
         return -self.folded.padding * self.conv.channels % self.vector if self.folded else 0
 
     @property
     def used(self) -> int:
-        """The values of a run that count."""
+        """The count of values in a run that are not padding."""
         return self.conv.channels * (self.folded.taps if self.folded else self.bundle)
 
     @property

@@ -1,4 +1,4 @@
-"""Matmul's pointer templates with the im2col reader. Takes any convolution, on any GPU."""
+"""Matmul's pointer templates with the im2col operand loader. Takes any convolution, on any GPU."""
 
 import dataclasses
 
@@ -38,7 +38,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def whole_tiles(product: GemmProblem, epilogue: Epilogue, deepest: int = 512) -> list[Config]:
-    """With blocks of K no deeper than that."""
+    """The configs without split-K, with blocks of K of at most `deepest`."""
     if not product.on_tensor_cores:
         return tiled.configs(product, epilogue)
     deepest = deepest * product.dtype.itemsize // 2  # as the tiles are given, for 16 bits

@@ -1,6 +1,6 @@
 """Matmul's ping-pong template, with TMA reading one box of pixels for each tap.
 
-A slab of 64 rows is a box of images by rows by columns. TMA reads zeros outside the image, which is the
+An m64 MMA tile is a box of images by rows by columns. TMA reads zeros outside the image, which is the
 padding. It cannot step over pixels, so a strided axis is described as a finer one and its phase.
 """
 
@@ -36,7 +36,7 @@ class _Image(Tensor):
     """The input as its descriptor has it, with what the templates ask of a `Matrix`."""
 
     extents: tuple[int, ...]
-    """Of a box, apart from the channels."""
+    """The sides of a box, apart from the channels."""
     order: tuple[int, ...]
     """Where each of those dimensions stands among images, rows, their phases and columns."""
 
@@ -62,9 +62,9 @@ class _TmaGemm(GemmProblem):
     conv: Problem
     a: _Image
     b: Matrix
-    """One matrix for each tap."""
+    """The weights, as one matrix for each tap."""
     sides: tuple[int, ...]
-    """Of a slab, in images and along each axis."""
+    """The sides of an m64 tile's box, in images and along each axis."""
     phased: tuple[bool, ...]
 
     @property
@@ -77,7 +77,7 @@ class _TmaGemm(GemmProblem):
 
     @property
     def counts(self) -> list[sympy.Expr]:
-        """Slabs in each direction."""
+        """The count of boxes in each direction."""
         return [ceil_div(limit, side) for limit, side in zip(self.limits, self.sides, strict=True)]
 
     @property
@@ -124,7 +124,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def _depth(problem: Problem) -> int:
-    """Channels in a block: 128 bytes of them, or half of that if a quarter of the work would be on zeros."""
+    """The channels in a block of K: 128 bytes, or half that if a quarter of the work would be on zeros."""
     whole = 128 // problem.dtype.itemsize
     halves = math.ceil(2 * problem.channels / whole)
     return whole // 2 if halves in (1, 3) else whole
@@ -135,7 +135,7 @@ def _limits(problem: Problem) -> list[sympy.Expr]:
 
 
 def _best_sides(limits: list[sympy.Expr]) -> tuple[int, ...]:
-    """The box that covers the output with the fewest slabs, and of those the widest."""
+    """The box that covers the output in the fewest pieces, and of those the widest."""
     powers = [2**exponent for exponent in range(_M64.bit_length())]
     boxes = [box for box in itertools.product(powers, repeat=len(limits)) if math.prod(box) == _M64]
     sizes = list(map(hint, limits))
@@ -180,7 +180,7 @@ def _only_phase(axis: Axis) -> int:
 
 
 def _filters(problem: Problem) -> Matrix:
-    """In the order of memory, which is backwards if they are mirrored."""
+    """The weights as a matrix for each tap, in memory order. That is backwards if they are mirrored."""
     weights = problem.weights
     between = weights.merged_stride(range(2, len(weights.size)))
     if between is None or 1 not in weights.stride[:2] or (between == 0 and problem.taps > 1):

@@ -22,7 +22,7 @@ from .geometry import Axis, Geometry
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem(GemmProblem):
-    """A channels-last output is one matrix. Any other is a batch of them, one for each image."""
+    """A convolution. A channels-last output is one matrix, and any other is one matrix for each image."""
 
     x: Tensor
     weights: Tensor
@@ -56,7 +56,7 @@ class Problem(GemmProblem):
 
     @property
     def channels(self) -> int:
-        """Of the input, in one group."""
+        """The input channels in one group."""
         return int(self.weights.size[1])
 
     @property
@@ -86,7 +86,7 @@ class Problem(GemmProblem):
         return product.a if product and self.dtype.itemsize == 2 else None
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
-        """cuDNN is further from the GPU's limits than cuBLAS is."""
+        """Estimates cuDNN and the pointwise kernel. cuDNN is further from the GPU's limits than cuBLAS is."""
         ideal, cudnn = cost.vendor(self) - self.arch.launch, self.arch.vendor
         if self.depthwise:
             arithmetic = hint(self.products) / (cudnn.depthwise_rate * self.device.sms)
@@ -98,7 +98,7 @@ class Problem(GemmProblem):
         return cost.stock(self, epilogue) + cudnn.conv_start + real - ideal
 
     def as_matmul(self) -> matmul.Problem | None:
-        """If it has one tap, and the pixels that it reads are evenly spaced."""
+        """The equal matmul, if the filter has one tap and the pixels that it reads are evenly spaced."""
         if self.taps > 1 or self.groups > 1 or any(axis.padding for axis in self.axes):
             return None
         x, (batches, rows, cols) = self.x, self.output.size

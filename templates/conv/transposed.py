@@ -37,7 +37,9 @@ def problem_of(
 def _with_channels_swapped(
     x: Tensor, weights: Tensor, output: Tensor, geometry: Geometry, settings: dict[str, Any]
 ) -> Problem:
-    """The weights are (inputs, outputs of a group, ...). This has them as a plain convolution's."""
+    """The problem with its weights, which are (inputs, outputs of a group, ...), seen as a plain
+    convolution's.
+    """
     (inputs, width, *taps), (down, across, *steps) = weights.size, weights.stride
     depth = inputs / geometry.groups
     between = depth * down  # groups
@@ -72,12 +74,12 @@ def _mirrored(conv: Problem) -> Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StridedDgrad(GemmProblem):
-    """Each phase is a batch of its own, with a row for each of its pixels."""
+    """A transposed convolution with a stride. Each phase is a batch, with a row for each of its pixels."""
 
     loader = "conv/dgrad_strided.py.jinja"
 
     conv: Problem
-    """Its axes hold the transposed convolution's own stride and padding."""
+    """The convolution, whose axes hold the transposed one's own stride and padding."""
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -93,7 +95,7 @@ class StridedDgrad(GemmProblem):
 
     @property
     def sides(self) -> list[sympy.Expr]:
-        """Of a phase."""
+        """The sides of one phase."""
         return [ceil_div(axis.outputs, axis.stride) for axis in self.conv.axes]
 
     @property
@@ -106,7 +108,7 @@ class StridedDgrad(GemmProblem):
 
     @property
     def k(self) -> sympy.Expr:
-        """The mean over the phases."""
+        """The mean K over the phases."""
         return ceil_div(self.conv.k, self.phases)
 
     @property

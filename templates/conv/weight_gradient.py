@@ -48,7 +48,7 @@ class WeightGradient(GemmProblem):
 
     @property
     def weights(self) -> Tensor:
-        """The input, which was saved long before."""
+        """The operand that is not in L2: the convolution's input, which was saved long before."""
         return self.conv.x
 
     @property
@@ -57,7 +57,7 @@ class WeightGradient(GemmProblem):
 
     @property
     def run(self) -> int:
-        """Columns that lie side by side in the input. In a patch with no padding, that is a whole row."""
+        """How many columns lie side by side in the input. In a patch with no padding, a whole row."""
         conv, last = self.conv, self.conv.axes[-1]
         dense = conv.groups == 1 and conv.x.stride[1] == 1 and last.step == conv.channels
         whole = self.taps_first and dense and last.dilation == 1 and last.padding == 0

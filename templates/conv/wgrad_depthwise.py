@@ -1,4 +1,4 @@
-"""A depthwise weight gradient in 2-D with channels last: `sliding`, with the sums where that has the filters.
+"""A depthwise weight gradient in 2-D with channels last, by the method of `depthwise_nhwc`.
 
 A thread keeps the last few rows of its strip of the incoming gradient, and a sum for each tap. The program's
 threads add theirs up at the end, and then the programs that share its channels.
@@ -40,7 +40,7 @@ def _configs(problem: WeightGradient, epilogue: Epilogue, vector: int, strip: in
     step = depthwise_nhwc.step_cycles(conv, vector, strip, instructions=warm_up)
 
     def shared(band: int) -> tuple[Tile, int]:
-        """With the bands of blocks of strips that a program takes. All programs are on the GPU at once."""
+        """The split tile, and how many bands each program takes. All programs are on the GPU at once."""
         units = blocks * math.ceil(rows / band)
         turns = math.ceil(units / max(1, resident * sms // across))
         tile = whole.split_among(math.ceil(units / turns), gpu)

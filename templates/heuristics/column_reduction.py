@@ -26,7 +26,7 @@ def rows_kept(epilogue: Epilogue, rows: int, cols: int, warps: int, after_mma: b
 
 
 def with_more_tiles(config: Config, epilogue: Epilogue, across: int, gpu: Arch, after_mma: bool) -> Config:
-    """A config of one tile to a program, with no more programs to a block of columns than there are slots."""
+    """Makes a config's programs take several tiles, so that there is a slot for each program."""
     down, (rows, cols) = int(config.programs) // across, (config.constants[f"BLOCK_{axis}"] for axis in "MN")
     slots = math.ceil(down / math.ceil(down / fewest_slots(epilogue.sums)))
     kept = rows_kept(epilogue, rows, cols, config.warps, after_mma)

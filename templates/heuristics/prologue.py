@@ -13,9 +13,10 @@ from . import arch
 
 
 def surely_saves(prologue: Prologue, config: Config, output: Matrix) -> bool:
-    """Not if it runs again for many columns of tiles, or reads a factor for each image and channel.
+    """Whether fusing the prologue is sure to gain, so that it can be chosen without timing.
 
-    Then it gains a little on some tiles and takes twice as long on others, which only a race shows.
+    It is not if it runs again for many columns of tiles, or reads a factor for each image and channel. Then
+    it gains a little on some tiles and takes twice as long on others.
     """
     elements = hint(sympy.prod(prologue.operand.size))
     shared = any(2 * hint(V.graph.get_numel(load.buffer)) < elements for load in prologue.work.tile_loads)
@@ -23,7 +24,7 @@ def surely_saves(prologue: Prologue, config: Config, output: Matrix) -> bool:
 
 
 def saving(prologue: Prologue, config: Config, output: Matrix, device: Device) -> float:
-    """Cycles, against a kernel of its own. Each column of tiles runs the code again."""
+    """The cycles saved against a kernel of its own. Each column of tiles runs the code again."""
     elements, work = hint(sympy.prod(prologue.operand.size)) / device.sms, prologue.work
     repeats = -(-hint(output.size[2]) // config.constants["BLOCK_N"])
     gpu = arch.of(device)

@@ -23,11 +23,11 @@ class Tile:
     n: int
     k: int
     stacked: bool = False
-    """Whether its slabs of 64 rows may come from different batches."""
+    """Whether its m64 MMA tiles may come from different batches."""
     splits: int = 1
-    """Programs that share its K."""
+    """The count of split-K slices, each of which has a program."""
     slice_groups: int = 1
-    """Equal sets of them, each of which adds up its own sums first."""
+    """The count of equal first-level groups of slices, each of which adds up its own sums first."""
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}" + f" split {self.splits}" * (self.splits > 1)
@@ -37,11 +37,11 @@ class Tile:
         return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
 
     def scaled_to(self, problem: "GemmProblem") -> "Tile":
-        """With the bytes and sums that this one has for a single product of 16-bit operands."""
+        """The tile that has, for this problem, the bytes and sums of this one for one 16-bit product."""
         return Tile(self.m, self.n // problem.factors, self.k * 2 // problem.dtype.itemsize)
 
     def cut_to(self, problem: "GemmProblem") -> "Tile":
-        """No larger than a static size needs, down to what a dot product takes."""
+        """The tile cut down to the problem's static sizes, but no further than a dot product allows."""
         sides = zip((self.m, self.n, self.k), problem.size[1:], strict=True)
         m, n, k = (
             min(side, max(16, next_power_of_2(int(size)))) if size.is_number else side for side, size in sides
@@ -59,11 +59,11 @@ class Tile:
         return down * problem.groups * ceil_div(n, self.n)
 
     def steps(self, problem: "GemmProblem") -> int:
-        """Blocks of K for one program."""
+        """The count of blocks of K for one program."""
         return math.ceil(hint(problem.k) / (self.k * self.splits))
 
     def stage_bytes(self, problem: "GemmProblem") -> int:
-        """Of one block of each operand."""
+        """The bytes of one block of each operand."""
         return (self.m + self.n * problem.factors) * self.k * problem.dtype.itemsize
 
     def k_splits(self, problem: "GemmProblem", slice_groups: bool = False) -> list["Tile"]:
@@ -79,7 +79,7 @@ class Tile:
         ]
 
     def split_among(self, count: int, gpu: Arch) -> "Tile":
-        """That many programs, or a few less, in as many crews as add up soonest."""
+        """The tile split into `count` slices or a few less, in the first-level groups that add up soonest."""
         root = min(math.isqrt(count), MOST_SPLITS)
         forms = [
             (min(count // slice_groups, MOST_SPLITS), slice_groups)
@@ -96,7 +96,7 @@ class Tile:
         )
 
     def reduction_cycles(self, gpu: Arch) -> float:
-        """Cycles from the end of the last share to the tile's total."""
+        """The cycles from the end of the last slice to the tile's total."""
         rounds = [count for count in (self.splits // self.slice_groups, self.slice_groups) if count > 1]
         return sum(gpu.split_k_exchange + count * self.m * self.n * 4 / gpu.l2_bytes for count in rounds)
 
@@ -112,7 +112,9 @@ class Tile:
         return self.slice_constants | {"SPAN": self.steps(problem) * self.k} if self.splits > 1 else {}
 
     def split_workspace(self, problem: "GemmProblem") -> sympy.Expr:
-        """A tile for each program and each crew, and a counter for each crew and for the whole."""
+        """The floats for split-K: a tile for each slice and group, and a counter for each group and the
+        whole.
+        """
         slice_groups = self.slice_groups * (self.slice_groups > 1)
         floats = (self.splits + slice_groups) * self.m * self.n + 2 * (slice_groups + 1)
         return self.count(problem) * floats if self.splits > 1 else 0

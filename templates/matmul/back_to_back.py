@@ -25,7 +25,7 @@ _TILES = ((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3))
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackToBack(Problem):
-    """Its prologue makes `a` from the result of `first`."""
+    """Two products in a row. The prologue makes `a` from the result of `first`."""
 
     first: Problem
 
@@ -79,7 +79,7 @@ def configs(problem: BackToBack, epilogue: Epilogue) -> list[Config]:
 
 
 def _runs(depth: int) -> list[tuple[int, int]]:
-    """(start, length) of powers of two that cover it with little to spare."""
+    """Covers `depth` with powers of two, with little to spare. Returns the (start, length) of each."""
     runs, start, padded = [], 0, -(-depth // 32) * 32
     while start < padded:
         runs.append((start, 1 << (padded - start).bit_length() - 1))

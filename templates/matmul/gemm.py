@@ -38,7 +38,7 @@ class GemmProblem(abc.ABC):
     alpha: float = 1
     beta: float = 1
     groups: int = 1
-    """Products that lie side by side in the output, each n wide."""
+    """The count of products that lie side by side in the output, each n wide."""
     scales: tuple[Matrix, ...] = ()
     fast_accum: bool = True
     """Whether tensor cores may sum all of K. They keep few bits of a sum of float8 products."""
@@ -80,7 +80,7 @@ class GemmProblem(abc.ABC):
 
     @property
     def hints(self) -> tuple[int, ...]:
-        """`size` in the call being compiled."""
+        """The values of `size` in the call being compiled."""
         return tuple(map(hint, self.size))
 
     @property
@@ -93,7 +93,7 @@ class GemmProblem(abc.ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        """In which the operands are multiplied."""
+        """The dtype in which the operands are multiplied."""
         return self.output.dtype
 
     @property
@@ -102,7 +102,7 @@ class GemmProblem(abc.ABC):
 
     @property
     def factors(self) -> int:
-        """Blocks of weights that a tile multiplies with each block of the first operand."""
+        """The count of blocks of weights that a tile multiplies with each block of the first operand."""
         return 2 if self.second else 1
 
     @property
@@ -132,11 +132,11 @@ class GemmProblem(abc.ABC):
         return None
 
     def tiles_across(self, width: int) -> int:
-        """For a static n."""
+        """The count of tiles of this width in a row. Needs a static n."""
         return self.groups * -(-int(self.n) // width)
 
     def masks(self, width: int) -> dict[str, str]:
-        """For tiles of this width, which must not write into the next group."""
+        """The store masks that keep tiles of this width from writing into the next group."""
         return {"cols": "(cols < right)"} if self.groups > 1 and self.n % width else {}
 
     def without_tf32(self) -> Any:

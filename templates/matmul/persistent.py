@@ -43,7 +43,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
 
 
 def _staging_bytes(problem: Problem, epilogue: Epilogue) -> int:
-    """Shared memory that one element of a piece passes through."""
+    """The bytes of shared memory that one element of a piece passes through."""
     by_tma = epilogue.tma_stores
     by_pointer = [*epilogue.tile_loads, *(store for store in epilogue.stores if store.buffer not in by_tma)]
     bias = [problem.bias.dtype.itemsize] if problem.bias and all(problem.bias.stride[1:]) else []

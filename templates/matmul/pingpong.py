@@ -1,8 +1,8 @@
-"""A warp loads each operand, and groups of warps take turns on the tensor cores. Written in Gluon.
+"""A producer warp loads each operand, and consumer warpgroups take turns on the tensor cores.
 
-A short epilogue is unrolled over the accumulator. A long one would then outgrow the instruction cache, so
-the tile is parked in shared memory and the epilogue loops over it. With a very short epilogue two groups
-can instead work together on one larger tile, which reads less.
+It is written in Gluon. A short epilogue is unrolled over the accumulator. A long one would then outgrow the
+instruction cache, so the tile goes to shared memory and the epilogue loops over it. With a very short
+epilogue two consumers can instead cooperate on one larger tile, which reads less.
 """
 
 import dataclasses
@@ -29,9 +29,9 @@ NAME = "pingpong"
 
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
-_REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of groups
+_REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of consumer warpgroups
 
-#: (tile, groups, form, share of the peak rate)
+#: (tile, consumer warpgroups, form, share of the peak rate)
 Tiles = Sequence[tuple[Tile, int, str, float]]
 
 
@@ -50,7 +50,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         tile = Tile(*shape).scaled_to(problem)
         tiles.append((dataclasses.replace(tile, stacked=_stacks(problem, tile)), consumers, form, share))
     if not (found := configs_for(problem, epilogue, tiles, direct)) and epilogue.reduces:
-        raise Unsupported("no tile holds a whole row, or divides one among a team")
+        raise Unsupported("no tile holds a whole row, or divides one evenly among CTAs")
     return found
 
 
@@ -61,7 +61,7 @@ def why_no_warp_groups(problem: GemmProblem) -> str | None:
 
 
 def require_along_k(a: Any, b: Matrix) -> None:
-    """These MMAs cannot transpose TF32."""
+    """Raises `Unsupported` for float32 that is not contiguous along K. These MMAs cannot transpose TF32."""
     if b.dtype == torch.float32 and not along_k(a, b):
         raise Unsupported("float32 operands must be contiguous along K")
 
@@ -141,7 +141,7 @@ def configs_for(problem: GemmProblem, epilogue: Epilogue, tiles: Tiles, direct: 
 
 
 def _slots(problem: GemmProblem, tile: Tile, consumers: int, cooperative: bool) -> tuple[int, dict[str, int]]:
-    """So many programs that each keeps to its columns, and a slot for each group of warps that has a tile."""
+    """For column sums: a count of programs with which each keeps to its columns, and the slots' constants."""
     across, tiles = problem.tiles_across(tile.n), int(tile.count(problem))
     down = min(tiles, problem.device.sms) // across
     slots = consumers * down if cooperative else min(consumers * down, tiles // across)
@@ -149,7 +149,7 @@ def _slots(problem: GemmProblem, tile: Tile, consumers: int, cooperative: bool) 
 
 
 def _may_loop(problem: GemmProblem, epilogue: Epilogue, direct: bool) -> bool:
-    """The tile is parked in 16 bits, in pieces of 64 columns, and a result leaves from the same place."""
+    """Whether the epilogue can loop over the tile in shared memory, in 16 bits and pieces of 64 columns."""
     dtype = problem.output.dtype
     same = not direct or all(matrix.dtype == dtype for matrix in epilogue.tma_stores.values())
     narrow = not (epilogue.reduces or epilogue.reach > 64)
@@ -167,7 +167,7 @@ def _ctas_per_row(problem: GemmProblem, epilogue: Epilogue, tile: Tile) -> int |
 
 
 def _row_reduction_penalty(ctas: int, epilogue: Epilogue, fitted: arch.Pingpong) -> float:
-    """Times the estimate. A team waits for its slowest member, and all reach for memory at once."""
+    """A factor on the estimate. A cross-CTA reduction waits for the slowest CTA, and all store at once."""
     if ctas == 1:
         return 1
     return (1 + fitted.row_cta * max(ctas - 4, 0)) * (
@@ -176,7 +176,7 @@ def _row_reduction_penalty(ctas: int, epilogue: Epilogue, fitted: arch.Pingpong)
 
 
 def _stacks(problem: Problem, tile: Tile) -> bool:
-    """Short batches that share their second operand can fill a tile between them."""
+    """Whether short batches that share their second operand can fill a tile between them."""
     if problem.b.batched or not problem.a.batched or tile.m == 64 or is_multiple(problem.m, tile.m):
         return False
     return has_32_bit_coordinates(problem.size[0] * (problem.m + 64))

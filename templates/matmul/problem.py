@@ -24,7 +24,7 @@ class Problem(GemmProblem):
 
     a: Matrix
     b: Matrix
-    """It may have 8 bits where `a` has 16."""
+    """The second operand. It may have 8 bits where `a` has 16."""
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -68,7 +68,7 @@ class Problem(GemmProblem):
         return cost.stock(self, epilogue) + slow - cost.vendor(self)
 
     def why_no_win(self, epilogue: Epilogue) -> str | None:
-        """On a large, aligned problem cuBLAS runs at the GPU's peak, so only fusion can gain."""
+        """Why tuning cannot win. On a large, aligned problem cuBLAS is at the peak, so only fusion gains."""
         batches, m, n, k = self.hints
         if not self.aligned or min(m, n, k) < 256 or batches * m * n < _FILLS_AN_SM * self.device.sms:
             return None

@@ -16,7 +16,7 @@ def _folded(tile: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def start(zeros: tl.tensor, KEPT: tl.constexpr, LENGTH: tl.constexpr) -> tl.tuple:
-    """`zeros` is a tile."""
+    """Returns the empty state of a sum down the columns. `zeros` is a tile."""
     return (tl.sum(_folded(zeros, KEPT), 0, keep_dims=True),) * LENGTH
 
 
@@ -43,7 +43,7 @@ def _inverse(count: tl.tensor) -> tl.tensor:
 def _pooled(
     means: tl.tensor, squares: tl.tensor, counts: tl.tensor, AXIS: tl.constexpr, SHORT: tl.constexpr
 ) -> tl.tuple:
-    """SHORT says that equal means add up exactly, as a tile's values do if they have 16 bits."""
+    """Merges means and squares along AXIS. SHORT says equal means add up exactly, as 16-bit values do."""
     if means.shape[AXIS] == 1:
         return means, squares, counts
     else:  # Triton would compile code after a return too
@@ -85,7 +85,7 @@ def add_moments(
 
 @triton.jit
 def totals(state: tl.tuple) -> tl.tuple:
-    """One row for each of its tensors."""
+    """Reduces the state to one row for each of its tensors."""
     if len(state) == 1:
         pooled = (tl.sum(state[0], 1, keep_dims=True),)
     else:

@@ -14,7 +14,10 @@ _FAULT_IF = tl.constexpr(f"{{ .reg .pred bad; setp.ne.b32 bad, $1, 0; {FAULT} }}
 
 @triton.jit
 def stack(offsets: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, m: int, BLOCK_M: tl.constexpr) -> tuple:
-    """The stack's height, and what `locate` needs. `group` counts up to a power of two."""
+    """Returns the height of all groups, each filled up to whole tiles, and the table that `locate` needs.
+
+    `group` counts up to a power of two.
+    """
     ends = tl.load(offsets + tl.minimum(group, GROUPS - 1))
     starts = tl.load(offsets + tl.minimum(group, GROUPS) - 1, group > 0, 0)
     bad = ((starts > ends) | (ends > m)).to(tl.int32)
@@ -30,7 +33,10 @@ def stack(offsets: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, m: int, BL
 
 @triton.jit
 def locate(top: tl.tensor, table: tl.tuple, group: tl.tensor, GROUPS: tl.constexpr, m: int) -> tuple:
-    """For a row of the stack: its group, its real row, and the row at which the group ends."""
+    """Takes a row of the stacked groups.
+
+    Returns its group, its real row, and the row at which the group ends.
+    """
     bottoms, shifts, ends, last_shift = table
     found = tl.sum((bottoms <= top).to(tl.int32), 0)
     shift = tl.where(found < GROUPS, tl.sum(tl.where(group == found, shifts, 0), 0), last_shift)

@@ -14,5 +14,5 @@ def admit_next() -> None:
 
 @triton.jit
 def await_earlier() -> None:
-    """Until this returns, a kernel may write nothing, and read only what no running kernel writes."""
+    """Waits for the earlier kernels. Before that, a kernel may write nothing, nor read what they write."""
     tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)

@@ -23,7 +23,7 @@ def counter(workspace: tl.tensor, tile: tl.tensor, SPLITS: tl.constexpr, AREA: t
 def _slot(
     workspace: tl.tensor, program: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, cells: tl.tensor
 ) -> tl.tensor:
-    """Gluon passes the `cells` of a tile, numbered by rows, since it must give them a layout."""
+    """The addresses of a slice's tile. Gluon passes the `cells`, numbered by rows, to give them a layout."""
     if cells is None:
         cells = tl.arange(0, ROWS)[:, None] * COLS + tl.arange(0, COLS)[None, :]
     return workspace + program.to(tl.int64) * (ROWS * COLS) + cells

@@ -1,9 +1,9 @@
-"""The programs that hold the tiles of the same rows pool their sums, so that each can normalise its own.
+"""A cross-CTA row reduction: the programs that hold tiles of the same rows exchange their sums.
 
-A team's programs have consecutive numbers and stay on their SMs. Each sends every other a message for each
-row: 16 bytes, written at once, of two sums and a 64-bit tag. The tag counts the exchanges. No program gets
-more than one exchange ahead of another, so two sets of mailboxes are enough. They lie in a workspace that is
-not cleared, which would take a kernel of its own. Instead, no launch leaves a tag behind.
+Those programs, called a team here, have consecutive numbers and stay on their SMs. Each sends every other a
+message for each row: 16 bytes, written at once, of two sums and a 64-bit tag. The tag counts the exchanges.
+No program gets more than one exchange ahead of another, so two sets of mailboxes are enough. They lie in a
+workspace that is not cleared, which would take a kernel of its own. Instead, no launch leaves a tag behind.
 """
 
 from triton.experimental import gluon
@@ -39,7 +39,7 @@ AGAIN:
 
 @gluon.constexpr_function
 def layout(members: int, width: int) -> gl.DistributedLinearLayout:
-    """Of (rows, peers). A row stays in the warp that has it in the epilogue, where two threads share it."""
+    """The layout of (rows, peers). A row stays in the warp that has it in the epilogue, on two threads."""
     peers = max(2 * _AT_ONCE.value, 1 << (members - 1).bit_length())
     rows, low = [[1 << bit, 0] for bit in range(6)], (256 // width).bit_length() - 1
     registers = [[0, 1 << bit] for bit in range(1, peers.bit_length() - 1)]
@@ -56,7 +56,7 @@ def mailboxes(
     UNITS: gl.constexpr,
     TEAM: gl.constexpr,
 ) -> tuple:
-    """(where to send, where to receive, which `peers` exist) for one of a program's groups of warps."""
+    """Returns where to send, where to receive and which `peers` exist, for one consumer warpgroup."""
     me, peer = gl.program_id(0) % TEAM, gl.minimum(peers, TEAM - 1)
     first = gl.program_id(0) - me
     theirs = (((first + peer) * UNITS + unit) * 2 * TEAM + me) * 64 + rows
@@ -80,7 +80,7 @@ def pool(
     TEAM: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> tuple:
-    """From each tile's sum, and squares about its own mean, those of the whole rows."""
+    """Takes this tile's sum and squares about its own mean, and returns those of the whole rows."""
     outbox, inbox, exists = post
     OWN: gl.constexpr = total.type.layout
     POST: gl.constexpr = inbox.type.layout
@@ -102,7 +102,7 @@ def pool(
 
 @gluon.jit
 def leave(post: gl.tuple, TEAM: gl.constexpr) -> None:
-    """After the last exchange, nothing more is sent here."""
+    """Clears the tags in the own mailboxes. Call it after the last exchange, when no more are sent."""
     _, inbox, exists = post
     zero = exists.to(gl.float32) * 0
     for half in gl.static_range(2):

@@ -38,7 +38,7 @@ def inside(position: tl.tensor, size: int) -> tl.tensor:
 
 @triton.jit
 def stacked(batches: int, m: int) -> tl.tensor:
-    """The height of all batches, one below the other, each filled up to whole slabs of 64 rows."""
+    """The height of all batches, one below the other, each filled up to whole m64 tiles."""
     return batches * ((m + 63) // 64 * 64)
 
 
@@ -57,7 +57,7 @@ def halves(tile: tl.tensor) -> tuple:
 
 @triton.jit
 def side_by_side(tensors: tl.tuple) -> tl.tensor:
-    """A power of two of them, along new last dimensions of 2, which together count through them in order."""
+    """Joins a power of two of tensors along new last dimensions of 2, which count through them in order."""
     for _ in tl.static_range(len(tensors).bit_length() - 1):
         before, tensors = tensors, ()
         for i in tl.static_range(len(before) // 2):
@@ -76,7 +76,7 @@ def partners(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def squares_about(mean: tl.tensor, tile: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """For each row. The mean is taken off first, so a large one costs no accuracy."""
+    """Each row's sum of squares about `mean`. The mean is taken off first, so its size costs no accuracy."""
     away = tile - mean
     if exists is not None:
         away = tl.where(exists, away, 0.0)
@@ -85,19 +85,19 @@ def squares_about(mean: tl.tensor, tile: tl.tensor, exists: tl.tensor) -> tl.ten
 
 @triton.jit
 def to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores would truncate, which more than doubles the error of cuBLAS, which rounds."""
+    """Rounds to TF32, as cuBLAS does. Tensor cores would truncate, which more than doubles the error."""
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def tma_rounds_to_tf32() -> None:
-    """Has all of this kernel's float32 descriptors round what they load. `assembly` acts on the comment."""
+    """Makes all of this kernel's float32 descriptors round what they load. `_ptx` acts on the comment."""
     tl.inline_asm_elementwise("// TMA rounds to TF32", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def round_now(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round to 16 bits, two to a register, at this very point.
+    """Rounds to 16 bits, two to a register, at this very point.
 
     The compiler would put off each rounding until its use, and so keep the whole accumulator alive.
     """

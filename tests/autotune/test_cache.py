@@ -18,8 +18,8 @@ def stored(tmp_path):
     return lambda: list(tmp_path.glob("inductor_ext/races/*.json"))
 
 
-def test_a_damaged_entry_is_raced_again(track, stored):
-    first = track.run()
+def test_a_damaged_entry_is_tuned_again(clock, stored):
+    first = clock.run()
     (file,) = stored()
     whole = file.read_bytes()
     damages = [
@@ -32,13 +32,13 @@ def test_a_damaged_entry_is_raced_again(track, stored):
     ]
     for damage in damages:
         file.write_bytes(damage)
-        assert track.run() == first
+        assert clock.run() == first
         assert file.read_bytes() == whole
-    assert track.races == 2 * (1 + len(damages))
+    assert clock.measurements == 2 * (1 + len(damages))
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_a_full_or_read_only_disk_loses_nothing(track, monkeypatch, stored, code):
+def test_a_full_or_read_only_disk_loses_nothing(clock, monkeypatch, stored, code):
     def refuse(path, mode="r", *args, **kwargs):
         file = real_open(path, mode, *args, **kwargs)
         if "w" in mode and path.parent.name == "races":
@@ -46,36 +46,36 @@ def test_a_full_or_read_only_disk_loses_nothing(track, monkeypatch, stored, code
             raise OSError(code, os.strerror(code))
         return file
 
-    first, real_open = track.run(), pathlib.Path.open
+    first, real_open = clock.run(), pathlib.Path.open
     monkeypatch.setattr(pathlib.Path, "open", refuse)
-    assert [decision.ours for decision in track.run(lambda a, b: (a @ b).abs())] == [True]
-    assert (track.run(), track.races, len(stored())) == (first, 4, 1)
+    assert [decision.ours for decision in clock.run(lambda a, b: (a @ b).abs())] == [True]
+    assert (clock.run(), clock.measurements, len(stored())) == (first, 4, 1)
 
 
-def test_a_file_in_the_place_of_our_folder(track, tmp_path):
+def test_a_file_in_the_place_of_our_folder(clock, tmp_path):
     (tmp_path / "inductor_ext").write_text("")
-    assert [decision.ours for decision in track.run()] == [True]
+    assert [decision.ours for decision in clock.run()] == [True]
 
 
-def test_another_triton_races_again(track, monkeypatch):
-    track.run()
+def test_another_triton_tunes_again(clock, monkeypatch):
+    clock.run()
     versions = _version.libraries()
     monkeypatch.setattr(_version, "libraries", lambda: {**versions, "Triton": "99"})
-    track.run()
-    assert track.races == 4
+    clock.run()
+    assert clock.measurements == 4
 
 
 @pytest.mark.parametrize("recalled", [False, True])
-def test_outcomes_travel_with_the_cache_artifacts(track, tmp_path, recalled):
+def test_outcomes_travel_with_the_cache_artifacts(clock, tmp_path, recalled):
     if recalled:
-        track.run()
+        clock.run()
     torch.compiler._cache.CacheArtifactManager.clear()
-    first = track.run()
+    first = clock.run()
     artifacts, _ = torch.compiler.save_cache_artifacts()
     shutil.rmtree(tmp_path / "inductor_ext")
     torch.compiler.load_cache_artifacts(artifacts)
-    track.times = lambda name: Timing(1, 1, 1)
-    assert (track.run(), track.races) == (first, 2)
+    clock.times = lambda name: Timing(1, 1, 1)
+    assert (clock.run(), clock.measurements) == (first, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

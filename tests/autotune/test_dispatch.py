@@ -32,15 +32,15 @@ def test_ours_runs_only_between_sizes_at_which_it_won(winners, starts):
 
 
 @pytest.fixture
-def by_size(track, monkeypatch):
+def by_size(clock, monkeypatch):
     """Stock wins up to 8 rows or images, the first choice at 16, and the last choice from there on."""
-    raced, time = [], tuning.GroupTuner.time
+    tuned, time = [], tuning.GroupTuner.time
 
     def scripted(self, names):
         (symbol,) = self.group.work.free_symbols
-        raced.append(size := _sizes.hint(symbol))
+        tuned.append(size := _sizes.hint(symbol))
         best = self.group.stock_name if size <= 8 else names[0] if size == 16 else names[-1]
-        track.times = lambda name: Timing(*[50 if name == best else 100] * 2, 10)
+        clock.times = lambda name: Timing(*[50 if name == best else 100] * 2, 10)
         return time(self, names)
 
     def run(fn, make, sizes, only="tensor_core", bounds=(2, 64)):
@@ -54,7 +54,7 @@ def by_size(track, monkeypatch):
             with torch._dynamo.config.patch(error_on_recompile=True):
                 got = [first, *(compiled(*args) for args in calls[1:])]
         assert_same((got, calls), ([fn(*args) for args in copies], list(map(tuple, copies))))
-        return made, code, raced
+        return made, code, tuned
 
     monkeypatch.setattr(tuning.GroupTuner, "time", scripted)
     return run
@@ -73,10 +73,10 @@ EPILOGUES = {
 
 @pytest.mark.parametrize("epilogue", EPILOGUES.values(), ids=list(EPILOGUES))
 def test_matmul(by_size, epilogue):
-    (decision,), code, raced = by_size(
+    (decision,), code, tuned = by_size(
         lambda a, b, r: epilogue(a @ b, r), lambda m: (q(m, 48), q(48, 40), q(m, 40)), SIZES
     )
-    assert raced == [2, 4, 16, 64]
+    assert tuned == [2, 4, 16, 64]
     assert re.findall(r"if s\d+ >= (\d+):", code) == ["33", "16"]
     assert [name.split()[0] for name in decision.by_size.values()] == ["cuBLAS", "tensor_core", "tensor_core"]
     assert not decision.ours
@@ -94,11 +94,11 @@ def test_convolution(by_size, name):
     assert re.search(r"else:\n( +(del|#).*\n)* +buf\d+ = extern_kernels.convolution", code)
 
 
-def test_equal_sites_share_their_races(by_size):
-    made, code, raced = by_size(
+def test_equal_groups_share_their_outcomes(by_size):
+    made, code, tuned = by_size(
         lambda a, b: ((a @ b).relu() @ b).relu(), lambda m: (q(m, 48), q(48, 48)), SIZES
     )
-    assert (raced, code.count(">= 33:")) == ([2, 4, 16, 64], 2)
+    assert (tuned, code.count(">= 33:")) == ([2, 4, 16, 64], 2)
     assert made[0].by_size == made[1].by_size
 
 
@@ -112,8 +112,8 @@ def test_no_size_is_tried_that_a_guard_rules_out(by_size):
             torch._dynamo, "mark_dynamic", lambda x, dim, **_: torch._dynamo.maybe_mark_dynamic(x, dim)
         )
         patch.setattr(shape_buckets, "_MOST_STEPS", 3)
-        _, _, raced = by_size(fn, lambda m: (q(m, 48), q(48, 40)), [12, 6, 51])
-    assert raced == [3, 12, 48, 192]
+        _, _, tuned = by_size(fn, lambda m: (q(m, 48), q(48, 40)), [12, 6, 51])
+    assert tuned == [3, 12, 48, 192]
 
 
 def test_sizes_that_the_library_rejects_stay_with_stock(by_size, monkeypatch, recwarn):
@@ -123,13 +123,13 @@ def test_sizes_that_the_library_rejects_stay_with_stock(by_size, monkeypatch, re
         torch.mm(a, b, out=out)
 
     monkeypatch.setattr(extern_kernels, "mm", fussy)
-    (decision,), _, raced = by_size(lambda a, b: (a @ b).relu(), lambda m: (q(m, 48), q(48, 40)), [4, 16, 64])
-    assert (raced, len(decision.by_size)) == ([4, 16, 64], 3)
+    (decision,), _, tuned = by_size(lambda a, b: (a @ b).relu(), lambda m: (q(m, 48), q(48, 40)), [4, 16, 64])
+    assert (tuned, len(decision.by_size)) == ([4, 16, 64], 3)
     assert not [warning for warning in recwarn if "inductor_ext" in str(warning.message)]
 
 
 def test_tf32_is_used_only_at_sizes_at_which_the_vendor_uses_it(by_size, monkeypatch):
     monkeypatch.setattr(common, "takes_tf32", lambda *_: True)
     monkeypatch.setattr(tf32, "_vendor_rounds", lambda group: _sizes.hint(group.work) < 64)
-    _, _, raced = by_size(torch.mm, lambda m: (q(m, 48, dtype=f32), q(48, 40, dtype=f32)), [4, 64])
-    assert raced == [2, 4, 16]
+    _, _, tuned = by_size(torch.mm, lambda m: (q(m, 48, dtype=f32), q(48, 40, dtype=f32)), [4, 64])
+    assert tuned == [2, 4, 16]

@@ -1,4 +1,4 @@
-"""The race's decisions, on scripted times."""
+"""The tuner's decisions, on scripted times."""
 
 import dataclasses
 import io
@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
+from helpers.clock import STOCK
 from helpers.support import decisions, f32, meta
-from helpers.track import STOCK
 from torch._inductor import config as inductor_config
 
 from inductor_ext import _target, config, testing
@@ -18,9 +18,9 @@ from inductor_ext.fusion import planner
 from inductor_ext.templates.matmul import tensor_core
 
 
-def test_the_fastest_fused_kernel_wins(track):
-    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 64x32x64": 50}.get(name, 70)] * 2, 10)
-    (decision,) = track.run()
+def test_the_fastest_fused_kernel_wins(clock):
+    clock.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 64x32x64": 50}.get(name, 70)] * 2, 10)
+    (decision,) = clock.run()
     assert (decision.winner, decision.ours, decision.fused) == (
         "tensor_core 64x32x64",
         True,
@@ -31,21 +31,21 @@ def test_the_fastest_fused_kernel_wins(track):
     assert len(decision.times) > 3
 
 
-def test_the_cost_model_breaks_a_tie(track):
-    (decision,) = track.run()
+def test_the_cost_model_breaks_a_tie(clock):
+    (decision,) = clock.run()
     last = list(decision.times)[-1]
-    track.times = lambda name: Timing(*[{STOCK: 100, last: 49.8}.get(name, 50)] * 2, 10)
+    clock.times = lambda name: Timing(*[{STOCK: 100, last: 49.8}.get(name, 50)] * 2, 10)
     with inductor_config.patch(force_disable_caches=True):
-        (again,) = track.run()
+        (again,) = clock.run()
     assert again.times[last] == 49.8
     assert again.winner == decision.winner != last
 
 
 @pytest.mark.parametrize(("computed", "winner"), [(False, "64x32x64"), (True, "32x32x32")])
-def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, computed, winner):
+def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(clock, computed, winner):
     fast = {"tensor_core 64x32x64": Timing(60, 50, 10), "tensor_core 32x32x32": Timing(50, 60, 10)}
-    track.times = lambda name: fast.get(name, Timing(100, 100, 10))
-    (decision,) = track.run(lambda a, b: (a @ (b.flip(0) if computed else b)).relu(), effort="full")
+    clock.times = lambda name: fast.get(name, Timing(100, 100, 10))
+    (decision,) = clock.run(lambda a, b: (a @ (b.flip(0) if computed else b)).relu(), effort="full")
     assert decision.winner == f"tensor_core {winner}"
 
 
@@ -58,16 +58,16 @@ def test_parameters_are_taken_to_be_cold_and_computed_operands_warm(track, compu
         (Timing(5, 5, 30), "longer to launch"),
     ],
 )
-def test_stock_stays_unless_clearly_beaten(track, ours, reason):
-    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else ours
-    (decision,) = track.run()
+def test_stock_stays_unless_clearly_beaten(clock, ours, reason):
+    clock.times = lambda name: Timing(10, 10, 20) if name == STOCK else ours
+    (decision,) = clock.run()
     assert (decision.winner, decision.ours, decision.fused) == (STOCK, False, ())
     assert reason in decision.reason
 
 
 @pytest.mark.parametrize(("l2_bytes", "ours"), [(48 * 48, True), (48 * 48 + 1, False)])
 def test_time_in_the_cache_does_not_count_for_weights_that_cannot_stay_there(
-    track, monkeypatch, l2_bytes, ours
+    clock, monkeypatch, l2_bytes, ours
 ):
     plan = planner.plan
 
@@ -77,45 +77,45 @@ def test_time_in_the_cache_does_not_count_for_weights_that_cannot_stay_there(
         return dataclasses.replace(group, problem=dataclasses.replace(group.problem, device=device))
 
     monkeypatch.setattr(planner, "plan", with_a_small_cache)
-    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(11, 5, 5)
-    assert [decision.ours for decision in track.run()] == [ours]
+    clock.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(11, 5, 5)
+    assert [decision.ours for decision in clock.run()] == [ours]
 
 
 @pytest.mark.parametrize(("time", "wins"), [(5.8, True), (6.2, False)])
-def test_a_kernel_that_overlaps_has_a_head_start_on_our_others(track, monkeypatch, time, wins):
+def test_a_kernel_that_overlaps_has_a_head_start_on_our_others(clock, monkeypatch, time, wins):
     name, configs = "tensor_core 64x32x64", tensor_core.configs
 
     def one_overlaps(*args):
         return [dataclasses.replace(it, pdl=it.name == name) for it in configs(*args)]
 
     monkeypatch.setattr(tensor_core, "configs", one_overlaps)
-    monkeypatch.setattr(timer, "measure_apart", track.measure)
-    track.times = lambda rival: Timing(*[{STOCK: 100, name: time}.get(rival, 5)] * 2, 10)
-    (decision,) = track.run()
+    monkeypatch.setattr(timer, "measure_apart", clock.measure)
+    clock.times = lambda candidate: Timing(*[{STOCK: 100, name: time}.get(candidate, 5)] * 2, 10)
+    (decision,) = clock.run()
     assert (decision.winner == name, decision.times[name]) == (wins, time)
 
 
-def test_force_takes_ours_even_when_slower(track):
-    track.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(20, 20, 20)
-    (decision,) = track.run(mode="force")
+def test_force_takes_ours_even_when_slower(clock):
+    clock.times = lambda name: Timing(10, 10, 20) if name == STOCK else Timing(20, 20, 20)
+    (decision,) = clock.run(mode="force")
     assert (decision.ours, decision.reason) == (True, "forced, at 0.50x cuBLAS + pointwise")
 
 
-def test_equal_problems_race_once_and_are_remembered(track):
+def test_equal_problems_are_tuned_once_and_are_remembered(clock):
     def twice(a, b):
         return ((a @ b).relu() @ b).relu()
 
-    first = track.run(twice)
-    assert track.races == 2  # a heat and a final
+    first = clock.run(twice)
+    assert clock.measurements == 2  # prescreening and the final round
     assert [decision.ours for decision in first] == [True, True]
-    assert track.run(twice) == first
-    assert track.races == 2
-    track.run(lambda a, b: (a @ b).abs())
-    assert track.races == 4
+    assert clock.run(twice) == first
+    assert clock.measurements == 2
+    clock.run(lambda a, b: (a @ b).abs())
+    assert clock.measurements == 4
 
 
 @pytest.mark.parametrize("way", ["effort", "inductor", "torch", "cudnn"])
-def test_without_timing_one_kernel_is_built_and_checked(track, monkeypatch, request, way):
+def test_without_timing_one_kernel_is_built_and_checked(clock, monkeypatch, request, way):
     started, start = set(), precompile.Built.start
     monkeypatch.setattr(precompile.Built, "start", lambda self, new: (started.update(new), start(self, new)))
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", way == "cudnn")
@@ -123,8 +123,8 @@ def test_without_timing_one_kernel_is_built_and_checked(track, monkeypatch, requ
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(way == "torch")
     with inductor_config.patch(deterministic=way in ("inductor", "torch")):
-        (decision,) = track.run(mode="force", effort="none" if way == "effort" else "full")
-    assert (decision.ours, decision.times, track.races) == (True, {}, 0)
+        (decision,) = clock.run(mode="force", effort="none" if way == "effort" else "full")
+    assert (decision.ours, decision.times, clock.measurements) == (True, {}, 0)
     assert len(started) == 2  # ours, and stock's pointwise kernel
 
 
@@ -150,17 +150,17 @@ def test_nothing_is_tuned_where_no_win_is_possible(monkeypatch, fn, sizes, dtype
 @pytest.mark.parametrize(
     ("terminal", "patience", "shown"), [(True, 0, True), (False, 0, False), (True, 600, False)]
 )
-def test_only_long_tuning_on_a_terminal_shows_progress(track, monkeypatch, terminal, patience, shown):
+def test_only_long_tuning_on_a_terminal_shows_progress(clock, monkeypatch, terminal, patience, shown):
     screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "_PATIENCE", patience)
-    track.run()
+    clock.run()
     text = screen.getvalue()
     assert ("inductor_ext: timing [" in text and text.endswith("\r\x1b[K")) if shown else text == ""
 
 
-def test_a_site_that_writes_into_an_input(track):
+def test_a_group_that_writes_into_an_input(clock):
     def fn(a, b):
         return a.clone().addmm_(b, b).relu() + a
 
-    assert [decision.ours for decision in track.run(fn)] == [True]
+    assert [decision.ours for decision in clock.run(fn)] == [True]

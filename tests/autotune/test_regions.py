@@ -70,7 +70,7 @@ PROGRAMS = {
 
 
 @pytest.fixture
-def run(track, monkeypatch):
+def run(clock, monkeypatch):
     """Compiles with scripted times for stock's region and for ours. Gives the rows and the code."""
     for module, name in ((group_norm, "_LEAST_ELEMENTS"), (upsample, "_LARGE"), (pooling, "_LARGE")):
         monkeypatch.setattr(module, name, 1)
@@ -78,7 +78,7 @@ def run(track, monkeypatch):
 
     def run(program, ours=50, **settings):
         fn, *args = PROGRAMS[program]() if isinstance(program, str) else program
-        track.times = lambda name: Timing(*[ours if name in _optimisations.REGIONS else 100] * 2, 10)
+        clock.times = lambda name: Timing(*[ours if name in _optimisations.REGIONS else 100] * 2, 10)
         torch._dynamo.reset()
         with (
             config.patch(
@@ -117,22 +117,32 @@ def test_a_candidate_applies_only_if_it_is_no_slower(run, program):
     assert statements(ours) != statements(stocks)
 
 
+@pytest.mark.parametrize("program", ["sdpa_mask added", "bmm_to_mm", "upsample"])
+@pytest.mark.filterwarnings("error:inductor_ext")
+def test_a_region_is_tuned_in_inference_mode_and_under_autocast(run, program):
+    fn, *args = PROGRAMS[program]()
+    args = [arg.float() for arg in args] if program.startswith("sdpa") else args
+    with torch.inference_mode(), torch.autocast(DEVICE, f16, enabled=program != "upsample"):
+        (row,), _ = run((fn, *args))
+    assert (row.ours, row.margin) == (True, 2)
+
+
 def twice(q):
     return sdpa(y := sdpa(q, q, q, causal(q)).contiguous(), y, y, causal(q))
 
 
-def test_equal_regions_are_timed_once_and_each_has_a_row(run, track):
+def test_equal_regions_are_timed_once_and_each_has_a_row(run, clock):
     with inductor_config.patch(force_disable_caches=True):
         made, _ = run((twice, random(*HEADS)))
-    assert ([row.margin for row in made], track.races) == ([2, 2], 1)
+    assert ([row.margin for row in made], clock.measurements) == ([2, 2], 1)
     assert made[0].source.startswith("test_regions.py:")
 
 
-def test_an_outcome_is_cached_for_its_sizes(run, track):
+def test_an_outcome_is_cached_for_its_sizes(run, clock):
     first, _ = run("bmm_to_mm")
-    assert (run("bmm_to_mm", ours=500)[0], track.races) == (first, 1)
+    assert (run("bmm_to_mm", ours=500)[0], clock.measurements) == (first, 1)
     run((by_one_weight, random(8, 6, 16), random(16, 24) / 4))
-    assert track.races == 2
+    assert clock.measurements == 2
 
 
 def test_feedback_savers_see_a_region(run, monkeypatch):
@@ -144,13 +154,13 @@ def test_feedback_savers_see_a_region(run, monkeypatch):
 
 
 @pytest.mark.parametrize("effort", ["quick", "none"])
-def test_a_wrong_candidate_is_dropped_with_a_warning(run, track, monkeypatch, effort):
+def test_a_wrong_candidate_is_dropped_with_a_warning(run, clock, monkeypatch, effort):
     right = bmm_to_mm._as_one
     monkeypatch.setattr(bmm_to_mm, "_as_one", lambda x, w: right(x, w).roll(1, 0))
     with pytest.warns(UserWarning, match="dropped bmm_to_mm for bmm 6x4x24 float16"):
         (row,), _ = run("bmm_to_mm", effort=effort)
     assert (row.ours, row.refusals) == (False, {"bmm_to_mm": "its result differs from stock's"})
-    assert track.races == (effort == "quick")
+    assert clock.measurements == (effort == "quick")
 
 
 @pytest.mark.parametrize(("error", "ours"), [(RuntimeError, False), (torch.OutOfMemoryError, True)])
@@ -165,7 +175,7 @@ def test_a_failure_leaves_stocks_code_but_a_lack_of_memory_does_not(run, monkeyp
     assert ("no memory to time it" if ours else "RuntimeError: no") in row.reason
 
 
-def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, track):
+def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, clock):
     def fn(x, w):
         return torch.bmm(x.transpose(0, 1), w.expand(x.shape[1], -1, -1)).relu()
 
@@ -184,7 +194,7 @@ def test_tuning_leaves_the_random_state_alone(run):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_the_rows_come_back_once_from_inductors_cache(run, track):
+def test_the_rows_come_back_once_from_inductors_cache(run, clock):
     with inductor_config.patch(fx_graph_cache=True):
         cold, _ = run("sdpa_mask causal")
         hits = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]

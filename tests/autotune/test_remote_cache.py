@@ -33,32 +33,32 @@ def server(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def on_a_new_machine(track, monkeypatch, tmp_path):
+def on_a_new_machine(clock, monkeypatch, tmp_path):
     numbers = itertools.count()
 
     def run(remote=True):
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / f"machine{next(numbers)}"))
         with inductor_config.patch(autotune_remote_cache=remote):
-            return track.run()
+            return clock.run()
 
     return run
 
 
-def test_a_cluster_tunes_a_problem_once(server, track, on_a_new_machine):
+def test_a_cluster_tunes_a_problem_once(server, clock, on_a_new_machine):
     first = on_a_new_machine()
-    assert (on_a_new_machine(), track.races) == (first, 2)
+    assert (on_a_new_machine(), clock.measurements) == (first, 2)
     server.stop()
     with inductor_config.patch(autotune_remote_cache=True):
-        assert (track.run(), track.races) == (first, 2)  # the second machine has kept a copy
+        assert (clock.run(), clock.measurements) == (first, 2)  # the second machine has kept a copy
 
 
-def test_the_server_is_left_alone_unless_the_cache_is_on(server, track, on_a_new_machine):
+def test_the_server_is_left_alone_unless_the_cache_is_on(server, clock, on_a_new_machine):
     on_a_new_machine(remote=False)
     on_a_new_machine(remote=False)
-    assert (server.keys(), track.races) == ([], 4)
+    assert (server.keys(), clock.measurements) == ([], 4)
 
 
-def test_a_bad_entry_costs_a_retune_and_is_replaced(server, track, on_a_new_machine):
+def test_a_bad_entry_costs_a_retune_and_is_replaced(server, clock, on_a_new_machine):
     first = on_a_new_machine()
     (key,) = server.keys("*inductor_ext*")
     whole = server.get(key)
@@ -72,15 +72,15 @@ def test_a_bad_entry_costs_a_retune_and_is_replaced(server, track, on_a_new_mach
         damage()
         assert on_a_new_machine() == first
         assert server.get(key) == whole
-    assert track.races == 2 * (1 + len(damages))
+    assert clock.measurements == 2 * (1 + len(damages))
 
 
 @pytest.mark.parametrize("fault", ["down", "full"])
 @pytest.mark.filterwarnings("error:inductor_ext")
-def test_a_server_that_fails_costs_a_retune(server, track, on_a_new_machine, fault):
+def test_a_server_that_fails_costs_a_retune(server, clock, on_a_new_machine, fault):
     if fault == "down":
         server.stop()
     else:
         server.config_set("maxmemory", 1)
     assert [on_a_new_machine()[0].ours for _ in range(2)] == [True, True]
-    assert track.races == 4
+    assert clock.measurements == 4

@@ -11,9 +11,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers.clock import STOCK, sabotage
 from helpers.support import DEVICE, decisions, f32, launches, meta
 from helpers.support import quarters as q
-from helpers.track import STOCK, sabotage
 from torch._inductor.exc import InductorError
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.select_algorithm import extern_kernels
@@ -38,18 +38,18 @@ with testing.interpreter():
 """
 
 
-def test_a_wrong_kernel_is_dropped(track, monkeypatch, tmp_path):
+def test_a_wrong_kernel_is_dropped(clock, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    track.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 32x32x32": 50}.get(name, 70)] * 2, 10)
+    clock.times = lambda name: Timing(*[{STOCK: 100, "tensor_core 32x32x32": 50}.get(name, 70)] * 2, 10)
     sabotage(monkeypatch, "tensor_core 32x32", "(rows < 48)", "(rows < 47)")
     with pytest.warns(UserWarning, match="dropped tensor_core 32x32x32.* for mm 48x48x48"):
-        (decision,) = track.run(effort="full")
+        (decision,) = clock.run(effort="full")
     assert decision.ours
     assert decision.winner != "tensor_core 32x32x32"
     assert "differs" in decision.refusals["tensor_core 32x32x32"]
 
 
-def test_many_wrong_kernels_give_one_warning_with_a_repro(track, monkeypatch, tmp_path):
+def test_many_wrong_kernels_give_one_warning_with_a_repro(clock, monkeypatch, tmp_path):
     def run(script):
         command = [sys.executable, *["-c", ON_THE_CPU] * (DEVICE == "cpu"), script]
         return subprocess.run(command, capture_output=True, text=True)
@@ -57,7 +57,7 @@ def test_many_wrong_kernels_give_one_warning_with_a_repro(track, monkeypatch, tm
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     sabotage(monkeypatch, "tensor_core", "(rows < 48)", "(rows < 47)")
     with pytest.warns(UserWarning) as caught:
-        made = track.run(lambda a, b: ((a @ b).relu() @ b).relu())
+        made = clock.run(lambda a, b: ((a @ b).relu() @ b).relu())
     assert [decision.ours for decision in made] == [False, False]
     (message,) = [str(warning.message) for warning in caught if "inductor_ext" in str(warning.message)]
     script = tmp_path / re.search(r"python (\S+\.py)", message)[1]
@@ -68,16 +68,16 @@ def test_many_wrong_kernels_give_one_warning_with_a_repro(track, monkeypatch, tm
 
 @pytest.mark.parametrize("damage", ["tl.store((", "tl.no_such_function("])
 @pytest.mark.parametrize(("broken", "survivors"), [("tensor_core 64", True), ("tensor_core", False)])
-def test_a_kernel_that_cannot_build_drops_out(track, monkeypatch, broken, survivors, damage):
+def test_a_kernel_that_cannot_build_drops_out(clock, monkeypatch, broken, survivors, damage):
     if DEVICE == "cpu" and "function" in damage:  # which the interpreter would find only as it runs
         damage = "return 0; await tl.store("
     sabotage(monkeypatch, broken, "tl.store(", damage)
-    (decision,) = track.run()
+    (decision,) = clock.run()
     assert decision.ours == survivors
     assert re.match("did not build|generating it failed", decision.refusals["tensor_core 64x64x64"])
     if not survivors:
         with pytest.raises(InductorError):
-            track.run(mode="force")
+            clock.run(mode="force")
 
 
 @pytest.mark.parametrize(
@@ -90,17 +90,17 @@ def test_a_kernel_that_cannot_build_drops_out(track, monkeypatch, broken, surviv
         (request.BenchmarkRequest, "bind", torch.OutOfMemoryError, "tuning"),
     ],
 )
-def test_a_failure_falls_back_unless_forced(track, monkeypatch, owner, name, error, step):
+def test_a_failure_falls_back_unless_forced(clock, monkeypatch, owner, name, error, step):
     def fail(*_):
         raise error("as planned")
 
     monkeypatch.setattr(owner, name, fail)
     with pytest.warns(UserWarning, match=f"{step} failed"):
-        (decision,) = track.run()
+        (decision,) = clock.run()
     assert (decision.op, decision.ours) == ("mm", False)
     assert re.fullmatch(f"{step} failed: {error.__name__}: '?as planned'?", decision.reason)
     with pytest.raises(InductorError, match="as planned"):
-        track.run(mode="force")
+        clock.run(mode="force")
 
 
 def test_a_failure_in_pointwise_code_falls_back(monkeypatch):
@@ -113,7 +113,7 @@ def test_a_failure_in_pointwise_code_falls_back(monkeypatch):
     ]
 
 
-def test_tuning_leaves_the_arguments_and_the_random_state_alone(track):
+def test_tuning_leaves_the_arguments_and_the_random_state_alone(clock):
     def state():
         return [torch.get_rng_state(), *torch.cuda.get_rng_state_all(), *map(torch.clone, args)]
 
@@ -121,11 +121,11 @@ def test_tuning_leaves_the_arguments_and_the_random_state_alone(track):
     before = state()
     with config.patch(mode="auto", effort="quick"):
         torch.compile(lambda a, b: (a @ b).relu())(*args)
-    assert track.races
+    assert clock.measurements
     assert all(map(torch.equal, state(), before))
 
 
-def test_tuning_holds_one_problems_buffers_at_a_time(track, monkeypatch, request):
+def test_tuning_holds_one_problems_buffers_at_a_time(clock, monkeypatch, request):
     alive, most, make = weakref.WeakValueDictionary(), [], inputs.Buffers.__missing__
 
     def counted(self, name):
@@ -136,13 +136,13 @@ def test_tuning_holds_one_problems_buffers_at_a_time(track, monkeypatch, request
     monkeypatch.setattr(inputs.Buffers, "__missing__", counted)
     request.addfinalizer(gc.enable)
     gc.disable()  # a cycle would hold them for who knows how long
-    track.run(lambda a, b: ((a @ b).relu(), (F.pad(a, (0, 16, 0, 16)) @ F.pad(b, (0, 16, 0, 16))).relu()))
+    clock.run(lambda a, b: ((a @ b).relu(), (F.pad(a, (0, 16, 0, 16)) @ F.pad(b, (0, 16, 0, 16))).relu()))
     assert {frozenset(sizes) for sizes in most} == {frozenset([48 * 48]), frozenset([64 * 64])}
     assert not alive
 
 
 @pytest.mark.parametrize(("rounds", "strategy"), [(False, "tiled"), (True, "tensor_core")])
-def test_tf32_is_used_only_where_the_vendor_uses_it(track, monkeypatch, rounds, strategy):
+def test_tf32_is_used_only_where_the_vendor_uses_it(clock, monkeypatch, rounds, strategy):
     def vendor(a, b, out):
         b = (b.view(torch.int32) & -(1 << 13)).view(f32) if rounds else b
         out.copy_(a.double() @ b.double())
@@ -159,7 +159,7 @@ def test_tf32_is_used_only_where_the_vendor_uses_it(track, monkeypatch, rounds, 
 
 
 @pytest.mark.parametrize("step", ["_replace_node", "topological_sort_schedule"])
-def test_a_failure_to_install_the_second_winner_leaves_stocks_code(track, monkeypatch, step):
+def test_a_failure_to_install_the_second_winner_leaves_stocks_code(clock, monkeypatch, step):
     real, installing = getattr(Scheduler, step), []
 
     def replace(scheduler, choice, stock=install._replace):
@@ -176,7 +176,7 @@ def test_a_failure_to_install_the_second_winner_leaves_stocks_code(track, monkey
     monkeypatch.setattr(install, "_replace", replace)
     monkeypatch.setattr(Scheduler, step, fail)
     with pytest.warns(UserWarning, match="as planned"):
-        made, (code,) = run_and_get_code(track.run, lambda a, b: ((a @ b).relu() @ b).relu())
+        made, (code,) = run_and_get_code(clock.run, lambda a, b: ((a @ b).relu() @ b).relu())
     assert [decision.ours for decision in made] == [False, False]
     assert launches(code) == ["mm", "pointwise", "mm", "pointwise"]
 
@@ -205,7 +205,7 @@ def test_a_failure_in_any_hook_warns_once_and_the_compile_goes_on(owner, name, m
 
 
 @pytest.mark.parametrize("whose", ["ours", "stock's"])
-def test_sums_in_too_few_bits_show_on_ordinary_inputs(track, monkeypatch, tmp_path, whose, recwarn):
+def test_sums_in_too_few_bits_show_on_ordinary_inputs(clock, monkeypatch, tmp_path, whose, recwarn):
     """Exact inputs do not show an error that is below the result's resolution."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     if whose == "ours":

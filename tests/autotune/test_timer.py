@@ -8,7 +8,7 @@ from inductor_ext.autotune.benchmark import timer
 
 
 @pytest.mark.gpu
-def test_every_rival_runs_equally_often_and_cold_turns_use_every_copy():
+def test_every_candidate_runs_equally_often_and_cold_turns_use_every_copy():
     runs = {(name, copy): 0 for name in "ab" for copy in range(timer.MOST_LAUNCHES + 1)}
     x = torch.zeros(8, device="cuda")
 
@@ -19,8 +19,8 @@ def test_every_rival_runs_equally_often_and_cold_turns_use_every_copy():
 
         return run
 
-    rivals = {name: [launch(name, copy) for copy in range(timer.MOST_LAUNCHES + 1)] for name in "ab"}
-    timings = timer.measure(rivals, evict=x.zero_, rounds=3)
+    candidates = {name: [launch(name, copy) for copy in range(timer.MOST_LAUNCHES + 1)] for name in "ab"}
+    timings = timer.measure(candidates, evict=x.zero_, rounds=3)
     assert timings.keys() == {"a", "b"}
     assert all(runs["a", copy] == runs["b", copy] for copy in range(timer.MOST_LAUNCHES + 1))
     assert runs["a", 1] == 3
@@ -52,21 +52,21 @@ def clocks(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: launch(cycles / 2000 + 1, 2))
     monkeypatch.setattr(timer, "time", types.SimpleNamespace(perf_counter=lambda: now.host / 1e6))
 
-    def rival(name, warm, cold, host):
+    def candidate(name, warm, cold, host):
         def run(copy):
             launch(warm if (name, copy) in now.cached else cold, host)
             now.cached.add((name, copy))
 
         return [lambda copy=copy: run(copy) for copy in range(timer.MOST_LAUNCHES + 1)]
 
-    return rival, now.cached.clear
+    return candidate, now.cached.clear
 
 
 @pytest.mark.parametrize("measure", [timer.measure, timer.measure_apart])
 def test_it_finds_the_times_of_a_simulated_gpu(measure, clocks):
     """The first takes longer to launch than to run, which must not show in its GPU time."""
-    rival, evict = clocks
+    candidate, evict = clocks
     times = {"short": (4, 6, 25), "long": (90, 120, 10)}
-    timings = measure({name: rival(name, *true) for name, true in times.items()}, evict, rounds=5)
+    timings = measure({name: candidate(name, *true) for name, true in times.items()}, evict, rounds=5)
     for name, true in times.items():
         assert dataclasses.astuple(timings[name]) == pytest.approx(true)

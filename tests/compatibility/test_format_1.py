@@ -57,15 +57,15 @@ def test_a_module_for_sm_90_gives_eagers_results():
     torch.testing.assert_close(module("sm_90_module.txt").call(list(args)), programs.wide(*args))
 
 
-def test_cache_artifacts_load_and_their_outcome_is_tuned_again(track, tmp_path):
+def test_cache_artifacts_load_and_their_outcome_is_tuned_again(clock, tmp_path):
     loaded = torch.compiler.load_cache_artifacts(
         lzma.decompress((STORED / "cache_artifacts.bin.xz").read_bytes())
     )
     (outcome,) = tmp_path.glob("inductor_ext/races/*.json")
     assert loaded.inductor_artifacts
     assert _cache.read("races", outcome.stem)["winner"] == "pingpong 128x128x64 2 unrolled"
-    assert [decision.ours for decision in track.run()] == [True]
-    assert track.races == 2
+    assert [decision.ours for decision in clock.run()] == [True]
+    assert clock.measurements == 2
 
 
 def test_a_report_keeps_its_json():

@@ -21,7 +21,7 @@ def channels_last(tensor):
 
 @contextlib.contextmanager
 def picking(pick):
-    """Layouts stay as given, and each site has one choice: the one whose rank `pick` takes from all."""
+    """Layouts stay as given, and each fusion group has one choice: the one whose rank `pick` takes."""
 
     def picked(group):
         with config.patch(effort="full"):

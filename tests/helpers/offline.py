@@ -16,7 +16,7 @@ from unittest import mock
 
 
 def build_choices(arch, fn, *args, most=None):
-    """The figures of every kernel that would race for `fn`, by name."""
+    """The figures of every kernel that would be timed for `fn`, by name."""
     from inductor_ext import testing
     from inductor_ext.autotune import task
     from inductor_ext.autotune.benchmark import generate

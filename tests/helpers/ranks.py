@@ -1,6 +1,6 @@
 """One of two ranks, which train over gloo under each kind of parallelism. `test_distributed.py` starts them.
 
-The first runs our kernels and merges what it can. The second runs stock's, as if it had lost every race.
+The first runs our kernels and merges what it can. The second runs stock's, as if ours had always been slower.
 """
 
 import copy

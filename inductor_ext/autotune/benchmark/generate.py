@@ -32,13 +32,13 @@ _UNTUNED = {"triton.autotune_pointwise": False}
 
 
 class RequestCache:
-    """The contenders for one fusion group. Each is generated once, whatever sizes it is run at."""
+    """Generates the code of stock and of each choice for one fusion group, once for all sizes."""
 
     def __init__(self, group: FusionGroup) -> None:
         self.group = group
         self._ours: dict[str, BenchmarkRequest] = {}
         self.refusals: dict[str, str] = {}
-        """Of the choices that could not be generated."""
+        """Why choices could not be generated, by name."""
 
     @functools.cached_property
     def stock(self) -> BenchmarkRequest:
@@ -83,7 +83,7 @@ def stock(group: FusionGroup) -> BenchmarkRequest:
 
 
 def apart(group: FusionGroup, name: str, members: Sequence[BenchmarkRequest]) -> BenchmarkRequest:
-    """A contender for each member of a merged fusion group, with stock's kernels for the rest of it."""
+    """Joins the requests for the members of a merged group, with stock's kernels for the rest of it."""
     with _Generator.session(group) as generator:
         before, after = (list(map(generator.pointwise, kernels)) for kernels in (group.before, group.after))
     return BenchmarkRequest.of(

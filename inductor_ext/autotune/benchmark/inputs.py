@@ -16,13 +16,13 @@ Fill = Callable[[torch.Tensor, torch.Generator], object]
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A buffer's memory."""
+    """The length, dtype and device of a buffer's flat memory."""
 
     length: sympy.Expr
     dtype: torch.dtype
     device: str
     rises_to: sympy.Expr | None = None
-    """If it holds the ends of groups, the last."""
+    """If it holds the row offsets of a grouped matmul, the value of the last."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Buffers(dict[str, torch.Tensor]):
         positive: Collection[str],
         outputs: Collection[str] = (),
     ) -> None:
-        """A variance must be `positive`, or the result is NaNs, which show nothing."""
+        """`outputs` start as NaN. Buffers such as a variance must be `positive`, or all results are NaN."""
         super().__init__()
         self._blocks, self._fill, self._positive, self._outputs = blocks, fill, positive, outputs
 
@@ -74,19 +74,22 @@ class Buffers(dict[str, torch.Tensor]):
         return self[view.buffer].as_strided(size, stride, hint(view.offset))
 
     def with_copies_of(self, names: Collection[str]) -> "Buffers":
-        """The same memory, apart from these buffers."""
+        """Returns buffers that share this memory, apart from new copies of those named."""
         other = Buffers(self._blocks, self._fill, self._positive, self._outputs)
         other.update(self | {name: self[name].clone() for name in names})
         return other
 
 
 def random_normal(sum_length: int) -> Fill:
-    """Normal values whose sums of that many products have a spread of 1. The clock depends on the data."""
+    """Fills with normal values whose sums of `sum_length` products have a spread of 1.
+
+    Realistic values matter for timing too, since the GPU's clock depends on the data.
+    """
     return lambda memory, generator: memory.normal_(0, sum_length**-0.25, generator=generator)
 
 
 def exact_inputs(sum_length: int) -> Fill:
-    """Quarters, few enough that sums of `sum_length` products are exact in bfloat16, in any order."""
+    """Fills with quarters, so few nonzero that sums of products are exact in bfloat16 in any order."""
     share = min(0.6, 20 / math.sqrt(sum_length))
     reach = 0.5 / (1 - share)
     return lambda memory, generator: memory.uniform_(-reach, reach, generator=generator).round_().mul_(0.25)

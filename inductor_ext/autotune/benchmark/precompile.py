@@ -1,4 +1,4 @@
-"""Compiles trial kernels, side by side in Inductor's workers."""
+"""Compiles the kernels that are to be benchmarked, side by side in Inductor's workers."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +9,11 @@ from torch._inductor.codecache import CodeCacheFuture
 
 from inductor_ext import _patches
 
-NAME = "triton_"  # of every trial kernel
+NAME = "triton_"  # of every kernel that is benchmarked
 
 
 class Built(dict[str, Any]):
-    """Each source's kernel, or the exception that it raised. Looking one up waits for it."""
+    """Maps a kernel's source to the compiled kernel, or to its exception. A lookup waits for the compile."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ def _attempt(step: Callable[..., Any], *args: Any) -> Any:
 
 @contextlib.contextmanager
 def unbundled() -> Iterator[None]:
-    """Keeps trial kernels out of the graph's cache entry."""
+    """Keeps the kernels that are compiled in the block out of the graph's cache entry."""
     with (
         _patches.BUNDLED_BINARIES.during(None),
         _patches.BUNDLED_TUNERS.during(None),

@@ -44,7 +44,7 @@ class _Name(str):
 
 
 def warn(problem: str, failed: Sequence[Check]) -> None:
-    """One warning, however many kernels failed. The script is for the first."""
+    """Gives one warning for all the `failed` checks, with a script that repeats the first."""
     names, how = ", ".join(check.ours.name for check in failed), "No script to show it could be written."
     with contextlib.suppress(OSError):
         how = f"To repro it, and for a bug report: python {_write(_script(problem, failed[0]))}"
@@ -72,7 +72,7 @@ def _script(problem: str, check: Check) -> str:
 
 
 def _literal(value: Any, names: Mapping[str, _Name]) -> Any:
-    """With numbers for sizes, and names for sources."""
+    """A copy of `value` that can be printed as code: numbers for its sizes, and `names` for its sources."""
     if isinstance(value, Kernel):
         value = dataclasses.replace(value, source=names[value.source], origin=None)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

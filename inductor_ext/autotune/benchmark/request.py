@@ -20,13 +20,13 @@ class Kernel:
     source: str
     tensors: tuple[str, ...]
     by_value: tuple[str, ...]
-    """Those of the tensors that are CPU scalars."""
+    """Those of `tensors` that are CPU scalars, and so are passed as numbers."""
     sizes: tuple[sympy.Expr, ...]
     workspaces: tuple[Block, ...]
     extents: tuple[sympy.Expr, ...]
     """The last arguments: a template's grid, or the sizes of a pointwise kernel's loops."""
     overwrites: Mapping[str, str]
-    """Each tensor that lies in another's memory, with that other."""
+    """Maps each tensor that is written in place to the one whose memory it takes."""
     pdl: bool = False
     """Whether it is launched before the kernel ahead of it has ended."""
     origin: Any = dataclasses.field(default=None, repr=False, compare=False)
@@ -72,7 +72,7 @@ class BenchmarkRequest:
 
     @staticmethod
     def of(name: str, steps: Iterable[Kernel | LibraryCall]) -> "BenchmarkRequest":
-        """Where a step works in place, the later ones are told where its result is."""
+        """Makes a request of the steps. Where one works in place, later ones read its result from there."""
         homes: dict[str, str] = {}
         moved: list[Kernel | LibraryCall] = []
         for step in steps:

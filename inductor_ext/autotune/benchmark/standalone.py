@@ -72,6 +72,7 @@ def isolated() -> Iterator[None]:
     mode = FakeTensorMode(shape_env=ShapeEnv())
     with (
         unset_fake_temporarily(),
+        torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
         _stage.standalone(),

@@ -29,7 +29,7 @@ def like_the_vendors(group: FusionGroup) -> FusionGroup:
 
 
 def require_at_these_sizes(group: FusionGroup) -> None:
-    """For dynamic sizes, since the vendor's kernel changes with them."""
+    """Raises `Unsupported` unless the vendor also rounds to TF32 at the dynamic sizes assumed now."""
     if any(map(_rounds_more_than_the_vendor, group.ops)):
         raise Unsupported(f"at these sizes {group.pending_op.vendor} does not round to TF32")
 
@@ -40,7 +40,7 @@ def _rounds_more_than_the_vendor(group: FusionGroup) -> bool:
 
 
 def following_the_switch(group: FusionGroup) -> FusionGroup:
-    """Has the wrapper read the setting, where a change of it would not make Dynamo compile again.
+    """Makes the wrapper read the TF32 setting at each call, where a change would not make Dynamo recompile.
 
     Dynamo guards the setting for matmuls, but only as the forward pass starts. An AOTInductor package cannot
     read a setting, so it keeps the one that it was built under.

@@ -1,8 +1,8 @@
-"""Times rivals against each other.
+"""Times candidates against each other.
 
-Inductor's timer takes each rival's minimum at a different moment, so the drift of the GPU's clock decides
-close races. Here the rivals take turns in random order, and the median counts. The GPU is kept waiting
-while a turn is queued, so the host's speed shows in the host's time and nowhere else.
+Inductor's timer takes each candidate's minimum at a different moment, so the drift of the GPU's clock decides
+close comparisons. Here the candidates take turns in random order, and the median counts. The GPU is kept
+waiting while a turn is queued, so the host's speed shows in the host's time and nowhere else.
 """
 
 import dataclasses
@@ -26,9 +26,9 @@ class Timing:
     """Microseconds for one launch."""
 
     warm: float
-    """On the GPU, with all operands as recently used as can be."""
+    """GPU time, with all operands as recently used as can be."""
     cold: float
-    """On the GPU, with the weights out of the L2 cache."""
+    """GPU time, with the weights out of the L2 cache."""
     host: float
 
     def scaled(self, factor: float) -> "Timing":
@@ -42,7 +42,10 @@ class Timing:
 def measure(
     candidates: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int
 ) -> dict[str, Timing]:
-    """Each rival comes as one launch per copy of the weights. `evict` empties L2; None if size alone does."""
+    """Times the candidates in turns, for so many rounds. Each has one launch for each copy of the weights.
+
+    `evict` empties L2 before a cold turn. It is None where the operands are too large to stay there anyway.
+    """
     first = {name: _first_look(launches[0]) for name, launches in candidates.items()}
     count = max(1, min(MOST_LAUNCHES, round(_TURN / min(gpu for gpu, _ in first.values()))))
     turns = [(name, cold) for name in candidates for cold in ([False, True] if evict else [False])]
@@ -73,7 +76,7 @@ def measure(
 def measure_apart(
     candidates: Mapping[str, Sequence[Launch]], evict: Launch | None, rounds: int
 ) -> dict[str, Timing]:
-    """With an empty kernel after each launch. A kernel that overlapped with itself would look too good."""
+    """As `measure`, with an empty kernel after each launch, so that no kernel overlaps with itself."""
     spacer = functools.partial(torch.cuda._sleep, 0)
 
     def spaced(launch: Launch) -> Launch:
@@ -86,7 +89,7 @@ def measure_apart(
 
 
 def _queue(launches: Sequence[Launch]) -> tuple[torch.cuda.Event, torch.cuda.Event, float]:
-    """The events round the launches, and the host's microseconds for each launch."""
+    """Queues the launches. Returns the events round them, and the host's microseconds for each."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     before = time.perf_counter()
@@ -98,7 +101,7 @@ def _queue(launches: Sequence[Launch]) -> tuple[torch.cuda.Event, torch.cuda.Eve
 
 
 def _first_look(launch: Launch) -> tuple[float, float]:
-    """Rough microseconds on the GPU and on the host."""
+    """Measures one launch roughly. Returns microseconds on the GPU and on the host."""
     launch()  # loads the kernel, and tunes it if it is stock's
     torch.cuda._sleep(400 * _CYCLES_PER_MICROSECOND)
     start, end, spent = _queue([launch, launch])

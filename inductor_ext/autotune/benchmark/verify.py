@@ -37,14 +37,14 @@ class Check:
     blocks: Mapping[str, Block]
     sum_length: int
     dtype: torch.dtype
-    """Of the product."""
+    """The dtype of the product."""
     positive: tuple[str, ...]
     written: tuple[str, ...]
     results: tuple[View, ...]
     sums: tuple[tuple[View, ...], ...] = ()
-    """Of each sum down the columns, as (slot, column)."""
+    """The views of each column sum's partial results, as (slot, column)."""
     noise: float = _FLOAT32_NOISE
-    """The mean relative difference from stock that needs no explanation."""
+    """The mean relative difference from stock that passes without a float64 reference."""
 
     @staticmethod
     def of(group: FusionGroup, ours: BenchmarkRequest, stock: BenchmarkRequest) -> "Check":
@@ -73,7 +73,7 @@ class Check:
         return not any(map(_distance, ours, stock))
 
     def _is_accurate(self, built: Mapping[str, Any]) -> bool:
-        """Its error may be twice stock's, and a little more. Only a doubtful case needs the reference."""
+        """Whether our mean error is at most twice stock's, plus `noise`. Only doubt calls for float64."""
         stock, ours = (self._on_ordinary_inputs(request, built) for request in (self.stock, self.ours))
         # An element or two may fall on the other side of a jump, such as hardshrink's.
         allowed = [self.noise + 2 / result.numel() for result in stock]
@@ -86,7 +86,7 @@ class Check:
         )
 
     def _on_ordinary_inputs(self, request: BenchmarkRequest, built: Mapping[str, Any]) -> list[torch.Tensor]:
-        """A sample of each result."""
+        """Runs the request on normally distributed inputs, and returns a sample of each result."""
         buffers = Buffers(self.blocks, random_normal(self.sum_length), self.positive, self.written)
         launch = request.bind(built, buffers)
         # A kernel that overlaps counts on another between it and the making of its weights.
@@ -96,7 +96,7 @@ class Check:
         return [_sample(buffers.view(home)) for home in homes]
 
     def _agrees_on_exact_sums(self, built: Mapping[str, Any]) -> bool:
-        """The tolerance has only the roundings after the sums to allow for."""
+        """Whether every element agrees on inputs with exact sums, up to the roundings after those sums."""
         fill = exact_inputs(self.sum_length)
         got, wanted = (Buffers(self.blocks, fill, self.positive, self.written) for _ in range(2))
         ours, stock = self.ours.bind(built, got), self.stock.bind(built, wanted)
@@ -147,7 +147,7 @@ def _slots(column_sum: ColumnSum, columns: sympy.Expr) -> tuple[View, ...]:
 def _equal_in_total(
     got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], product: torch.dtype
 ) -> bool:
-    """The two sides share the rows among the slots in their own ways."""
+    """Whether two sets of partial column sums have equal totals. Each side divides the rows in its way."""
 
     def additive(buffers: Sequence[torch.Tensor]) -> torch.Tensor:
         first, *others = (buffer.double() for buffer in buffers)

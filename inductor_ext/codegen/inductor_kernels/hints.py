@@ -16,9 +16,10 @@ _LARGE = 1 << 22  # elements, from which a better tile repays its tuning
 
 
 def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
-    """Stock asks that a norm's statistics be stored contiguously too, and pads them for most long sequences.
+    """Returns INNER for a reduction that reads contiguously, so that its row stays in registers.
 
-    It then loops over each row twice, where the row would fit in registers.
+    Stock asks that a norm's statistics be stored contiguously too, and pads them for most long sequences. It
+    then loops over each row twice.
     """
     if _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
         return hint
@@ -36,7 +37,7 @@ def hint_by_reads(node: Any, hint: ReductionHint) -> ReductionHint:
 
 
 def with_all_tiles(source: str) -> str:
-    """Stock tries only square tiles for a transposing copy, although an image may have three channels."""
+    """Lets a large, thin transposing copy try all tiles. Stock tries only square ones, even for RGB."""
     found = re.search(r"size_hints=\{'y': (\d+), 'x': (\d+)\}, tile_hint=TileHint\.SQUARE", source)
     if not (
         found
@@ -52,7 +53,7 @@ def with_all_tiles(source: str) -> str:
 
 
 def over_more_warps(source: str) -> str:
-    """The source of the kernel that stock is generating, with several warps to a row if it has our code.
+    """Gives a reduction of stock's several warps to a row, if it holds our `digamma` or its gradient.
 
     Stock gives a row of up to 1,024 values to one warp, unrolled. Code as long as ours then spills, and
     outgrows the instruction cache.

@@ -19,7 +19,7 @@ def note_change() -> None:
 
 
 def correct_estimate(wrapper: PythonWrapperCodegen) -> None:
-    """Call it when all kernels are generated, and no reuse is planned yet."""
+    """Corrects the buffers' sizes in that estimate. Call it after all kernels, before reuse is planned."""
     if V.graph not in _changed:
         return
     sizes = {name: buffer.mpi_buffer for name, buffer in V.graph.scheduler.name_to_buf.items()}

@@ -1,11 +1,11 @@
-"""Brings stock's kernels into the chain of dependent launches round a kernel of ours that overlaps.
+"""Extends programmatic dependent launch (PDL) from a kernel of ours to stock's kernels round it.
 
 One that runs just before ours lets ours start under it. One that runs after ours, or after another such, is
 also launched early itself, and waits for those before it ahead of its first load. A graph's first kernel is
 never of that kind, so nothing starts until all before the graph has ended.
 
-Other kernels are launched as usual. Starting all of them early gains under 1% if none admits the next. If all
-do, it gains up to 3% on some models and loses 10% on others.
+Other kernels are launched as usual. Starting all of them early gains under 1% if none lets the next start. If
+all do, it gains up to 3% on some models and loses 10% on others.
 """
 
 import re
@@ -34,7 +34,7 @@ def note(buffers: Iterable[str]) -> None:
 
 
 def with_pdl(source: str) -> str:
-    """The source of the kernel that is being generated, with what its place in a chain asks of it."""
+    """Adds the PDL instructions that its neighbours call for to the kernel that stock is generating."""
     scheduler, names = V.graph.scheduler, _overlapping.get(V.graph)
     if not names or (node := scheduler.current_node) not in scheduler.nodes or node.is_template():
         return source
@@ -57,5 +57,5 @@ def with_pdl(source: str) -> str:
 
 
 def _can_start_early(source: str) -> bool:
-    """The programs of a cooperative reduction or of a split scan wait for each other."""
+    """Whether it may be launched early. Not if its programs wait for each other, as in a split scan."""
     return bool(re.search(r"^@triton_heuristics\.(pointwise|reduction|persistent_reduction)\(", source, re.M))

@@ -1,4 +1,4 @@
-"""What the rewrites of matmuls ask about a fusion group."""
+"""What the fusion patterns for matmuls ask about a fusion group."""
 
 from inductor_ext.templates.matmul import Problem
 
@@ -6,7 +6,7 @@ from ..group import FusionGroup
 
 
 def single(group: FusionGroup) -> Problem | None:
-    """Its problem, if that is one matmul with one set of weights."""
+    """The group's problem, if that is one matmul with one set of weights."""
     problem = group.problem
     if type(problem) is Problem and len(problem.all_weights) == 1 and not problem.offsets:
         return problem

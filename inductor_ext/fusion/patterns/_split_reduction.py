@@ -40,7 +40,7 @@ def _users(node: BaseSchedulerNode) -> list[BaseSchedulerNode]:
 
 
 def placements(nodes: Sequence[SchedulerNode], output: Matrix) -> Iterator[EpilogueRegion]:
-    """Stock's loops may count through the columns or through the slots first."""
+    """Gives each way to read the nodes as column sums. Stock's loops may count columns or slots first."""
     reductions, (_, rows, cols) = [node for node in nodes if node.is_reduction()], output.size
     kept, run = map(sympy.prod, reductions[0].get_ranges())
     slots, slot = kept // cols, FloorDiv(ROWS, run)

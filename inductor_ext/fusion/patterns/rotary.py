@@ -66,7 +66,8 @@ class _Distances(DefaultHandler):
         self._output, self._columns = output, range(int(output.size[2]))
         self._reading = [True for _ in self._columns]
         self.by_index: dict[sympy.Expr, set[int]] = {}
-        """The bits in which the columns that each read of the result takes differ from its own."""
+        """For each index at which the result is read, the bits in which its column differs from the own one.
+        """
 
     def index_expr(self, index: sympy.Expr, dtype: Any) -> list[int] | None:
         index = simplify(index, self._output.size).expand()

@@ -33,7 +33,7 @@ def _applies(match: Match) -> bool:
 
 
 def _read_in_any_order(node: Node) -> bool:
-    """Any reader but pointwise code could need a copy in the first order."""
+    """Whether only pointwise code reads the node, through any views. Any other reader could need a copy."""
     return all(
         _read_in_any_order(user)
         if getattr(user.target, "is_view", False)

@@ -1,1 +1,1 @@
-"""Rewrites of Dynamo's graph, before AOTAutograd traces it into ATen ops."""
+"""Passes over Dynamo's graph, before AOTAutograd traces it into ATen ops."""

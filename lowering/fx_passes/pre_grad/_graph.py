@@ -1,4 +1,4 @@
-"""What the rewrites of Dynamo's graph ask about it.
+"""What the passes over Dynamo's graph ask about it.
 
 Dynamo leaves an example, a fake tensor, on each node. It shows the tensor as it is at the end of the graph,
 after any op in place, so `updates` must vouch for it before it is read.
@@ -53,7 +53,7 @@ def call(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def stand_ins(values: Any) -> Any:
-    """Inside `trying`: for each node among them its example, with tensors replaced by new ones like them."""
+    """Replaces each node in `values` by its example, with new tensors like it. Call it inside `trying`."""
 
     def new(x: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)

@@ -23,7 +23,7 @@ _EXACT = frozenset(
 
 
 def value(node: Node, updates: Updates) -> torch.Tensor:
-    """On the CPU. Raises `Unsupported` unless every call of the graph would compute just that."""
+    """Computes the node on the CPU. Raises `Unsupported` unless every call of the graph gives just that."""
     needed = _ancestry(node)
     if not all(map(updates.keeps_its_values, needed)):
         raise Unsupported("a part of it may be updated in place")
@@ -39,7 +39,7 @@ def value(node: Node, updates: Updates) -> torch.Tensor:
 
 
 def _ancestry(node: Node) -> list[Node]:
-    """In the graph's order."""
+    """The node and all that it depends on, in the graph's order."""
     found, pending = {node}, [node]
     while pending:
         step = pending.pop()

@@ -22,9 +22,9 @@ _LOWEST = -(2.0**40)  # does so too, and the fused kernels can scale it exactly
 
 
 def simplest(mask: Node, queries: int, keys: int, updates: Updates) -> Node | bool:
-    """True for a constant mask that is causal, and False for one that hides nothing.
+    """Returns True for a constant mask that is causal, and False for one that hides nothing.
 
-    Otherwise a mask: where a padding mask was only spread over the queries, the one that it was made from.
+    Otherwise returns a mask: the one before its expansion over the queries, if it is such a padding mask.
     """
     if (values := _constant(mask, updates)) is None:
         source = _before_spreading(mask, updates)
@@ -52,7 +52,7 @@ def _constant(node: Node, updates: Updates) -> torch.Tensor | None:
 
 
 def _before_spreading(mask: Node, updates: Updates) -> Node:
-    """Past `expand`, and past an `&` with a constant that is true everywhere."""
+    """The node that `mask` comes from through `expand`, and through `&` with constants that are all true."""
     operands = [operand for operand in mask.args if isinstance(example(operand), torch.Tensor)]
     expands, ands = mask.op == "call_method" and mask.target == "expand", mask.target is operator.and_
     if not ((expands or ands) and all(map(updates.keeps_its_values, (mask, *operands)))):
@@ -68,7 +68,7 @@ def _before_spreading(mask: Node, updates: Updates) -> Node:
 
 
 def is_dense_along_keys(mask: torch.Tensor) -> bool:
-    """No fused kernel takes any other."""
+    """Whether the mask is contiguous along the keys, as every fused kernel needs."""
     return mask.dim() > 0 and statically_known_true(mask.stride(-1) == 1)
 
 

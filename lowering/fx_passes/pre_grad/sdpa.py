@@ -66,7 +66,7 @@ def rewrite(graph: Graph) -> bool:
 
 
 def _applies(node: Node, call: dict[str, Any], updates: Updates) -> bool:
-    """Any change may bring another kernel, and cuDNN does not check that it can read its operands."""
+    """Whether the call may be changed. That may bring cuDNN, which does not check its operands."""
     scale = call.get("scale")
     return (
         all(map(updates.keeps_its_form, (node, *node.all_input_nodes)))
@@ -117,7 +117,7 @@ def _of_the_mask(
 
 
 def _can_copy_mask(node: Node, call: dict[str, Any]) -> bool:
-    """It must have a column for each key, and a dtype that loses nothing as the query's."""
+    """Whether the mask has a column for each key, and a dtype that loses nothing as the query's."""
     mask, keys = example(call["attn_mask"]), example(call["key"]).shape[2]
     is_cast_anyway = _graph.is_under_autocast(node)
     return (
@@ -129,7 +129,10 @@ def _can_copy_mask(node: Node, call: dict[str, Any]) -> bool:
 
 
 def _try(change: Change, node: Node, call: dict[str, Any]) -> list[int] | None:
-    """The order in memory of the result that a fused kernel would give. None if none would run."""
+    """Runs the changed call on fake tensors.
+
+    Returns its result's order in memory, or None if it is not fused.
+    """
     ops: list[str] = []
     with _graph.trying(node, lambda op, *_: ops.append(op.name())):
         tensors = dict(_graph.stand_ins(call | change.arguments))
@@ -140,7 +143,7 @@ def _try(change: Change, node: Node, call: dict[str, Any]) -> list[int] | None:
 
 
 def _joined(node: Node) -> Node | None:
-    """Its `.transpose(1, 2).contiguous()`, if that is its only use. This hides its strides."""
+    """The node's `.transpose(1, 2).contiguous()`, if that is its only use. Then nothing sees its strides."""
     swaps = all(user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1)) for user in node.users)
     copies = [last for user in node.users for last in user.users]
     # Two such copies would become one tensor, and an update of either would show in both.
@@ -149,9 +152,10 @@ def _joined(node: Node) -> Node | None:
 
 
 def _only_a_product_reads_the_joined_heads(node: Node, call: dict[str, Any]) -> bool:
-    """Then stock joins them by a kernel of its own, and at worst the query's copy takes its place.
+    """Whether the heads are joined, and only a matmul reads them.
 
-    Pointwise code would read the heads where they are, for nothing.
+    Then stock joins them by a kernel of its own, and at worst the query's copy takes its place. Pointwise
+    code would read the heads where they are, at no cost.
     """
 
     def multiplied(value: Node) -> bool:

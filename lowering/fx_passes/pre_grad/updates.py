@@ -28,7 +28,7 @@ _READERS = (F.scaled_dot_product_attention, torch.conv1d)
 
 
 class Updates:
-    """Of the graph as it is when this is made."""
+    """Answers which tensors a graph may update in place, for the graph as it is when this is made."""
 
     def __init__(self, graph: Graph) -> None:
         self._users = {node: list(node.users) for node in graph.nodes}
@@ -47,7 +47,7 @@ class Updates:
         return all(written is not None for _, written in self._writes(node))
 
     def keeps_its_values(self, node: Node) -> bool:
-        """And its form."""
+        """Whether nothing writes to the node's memory, or changes its sizes, strides or dtype."""
         return all(written is not None and memory not in written for memory, written in self._writes(node))
 
     def _writes(self, node: Node) -> list[tuple[StorageWeakRef, set[StorageWeakRef] | None]]:
@@ -87,7 +87,7 @@ def _run_again(node: Node) -> set[StorageWeakRef]:
 
 
 def _targets(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """What an op writes. `SchemaInfo` knows that batch norm writes its running statistics too."""
+    """The tensors that an op writes. `SchemaInfo` knows that batch norm writes its running statistics too."""
     schema = op._schema
     info, names = torch._C._SchemaInfo(schema), [argument.name for argument in schema.arguments]
     given = dict(zip(names, args, strict=False)) | kwargs

@@ -1,6 +1,6 @@
 """Activations for results that are stored in 16 bits.
 
-In an epilogue the instruction count decides the race. Each of these is within 3e-5 of the exact value,
+In an epilogue the instruction count decides the speed. Each of these is within 3e-5 of the exact value,
 relatively, or 2e-7 absolutely: an eighth of what a float16 can resolve, or less.
 """
 
@@ -51,7 +51,7 @@ def gelu(x: Any) -> Any:
 
 
 def gelu_slope(x: Any) -> Any:
-    """Its two terms cancel near -0.75, so there it is only within 1e-5 absolutely."""
+    """The derivative of GELU. Its two terms cancel near -0.75, so there it is only within 1e-5 absolutely."""
     density = approximate("ex2", polynomial(x * x, (-math.log2(2 * math.pi) / 2, -_LOG2_E / 2)))
     return ops.fma(x, density, _normal_cdf(x))
 

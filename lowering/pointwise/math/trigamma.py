@@ -74,7 +74,7 @@ def trigamma(x: Any, dtype: torch.dtype) -> Any:
     zero, one = ops.constant(0, wide), ops.constant(1, wide)
 
     def inverse(value: Any) -> Any:
-        """Division in float32 is approximate, so a result of that type takes a step of Newton's method."""
+        """Emits 1 / value. Division in float32 is approximate, so that takes a step of Newton's method."""
         rough = one / value
         if dtype != torch.float32:
             return rough

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers.clock import sabotage
 from helpers.convolutions import Conv, channels_last
 from helpers.support import (
     DEVICE,
@@ -20,7 +21,6 @@ from helpers.support import (
     verify_every_config,
 )
 from helpers.support import quarters as q
-from helpers.track import sabotage
 
 from inductor_ext import config, testing
 from inductor_ext.testing import _repairs
@@ -168,7 +168,7 @@ def test_other_reductions_stay_outside(fn):
     [lambda y: y.sum(0), pytest.param(lambda y: y.var(0), marks=pytest.mark.gpu)],
     ids=["sum", "variance"],
 )
-def test_a_kernel_that_misses_a_row_is_dropped(track, monkeypatch, tmp_path, fn):
+def test_a_kernel_that_misses_a_row_is_dropped(clock, monkeypatch, tmp_path, fn):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     sabotage(monkeypatch, ".* with", "tmp0, (rows < 2001)", "tmp0, (rows < 2000)")
     args = q(2001, 16), q(16, 16)

@@ -77,7 +77,7 @@ def test_the_residual_stream_is_not_added_up_again():
 
 
 @pytest.mark.gpu
-def test_teams_leave_nothing_behind_for_the_next_launch():
+def test_row_reductions_across_ctas_leave_nothing_behind_for_the_next_launch():
     w, scale = q(768, 64), q(768)
     with forced("pingpong"):
         fn = torch.compile(parts.then_rms_norm, dynamic=False)

@@ -316,7 +316,7 @@ def test_a_rewrite_that_fails_leaves_the_call_as_it_was(monkeypatch):
     def fn(q):
         return sdpa(q, q, q, distance(q) >= 0)
 
-    monkeypatch.setattr(sdpa_pass, "_laid_out", lambda *_: 1 / 0)
+    monkeypatch.setattr(sdpa_pass, "laid_out", lambda *_: 1 / 0)
     monkeypatch.setattr(_target, "forced", lambda: False)
     with forced(), pytest.warns(UserWarning, match="rewriting the graph failed: ZeroDivisionError"):
         assert_same(torch.compile(fn)(q := heads()), fn(q))

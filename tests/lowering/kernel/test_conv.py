@@ -280,7 +280,7 @@ def test_an_operand_that_is_broadcast(only, operand, dim, taps):
         matches_eager(F.conv2d, operands, only=only, strides=False)
 
 
-def test_a_symbolic_dilation(track, monkeypatch):
+def test_a_symbolic_dilation(clock, monkeypatch):
     monkeypatch.setattr(shape_buckets, "_MOST_STEPS", 1)
     x, w = q(2, 8, 9, 9), q(8, 8, 3, 3)
     with config.patch(_only="implicit_gemm "), decisions() as made:

@@ -1,4 +1,4 @@
-"""Races on scripted times. Kernels really run, so verification is the real one."""
+"""Tuning on scripted times. Kernels really run, so verification is the real one."""
 
 import contextlib
 import re
@@ -16,18 +16,18 @@ from inductor_ext.codegen.template_kernel import TemplateKernel
 STOCK = "cuBLAS + pointwise"
 
 
-class Track:
-    """Compiles as on a GPU. `times` gives the timing of a rival by name."""
+class Clock:
+    """Compiles as on a GPU. `times` gives the timing of a candidate by name."""
 
     def __init__(self):
         self.times = lambda name: Timing(100, 100, 20) if name == STOCK else Timing(50, 50, 10)
-        self.races = 0
+        self.measurements = 0
 
-    def measure(self, rivals, evict, rounds):
-        self.races += 1
-        for launches in rivals.values():
+    def measure(self, candidates, evict, rounds):
+        self.measurements += 1
+        for launches in candidates.values():
             launches[-1]()
-        return {name: self.times(name) for name in rivals}
+        return {name: self.times(name) for name in candidates}
 
     def run(self, fn=lambda a, b: (a @ b).relu() * 3, **settings):
         torch._dynamo.reset()
@@ -39,14 +39,14 @@ class Track:
 
 @contextlib.contextmanager
 def scripted(monkeypatch):
-    track = Track()
-    monkeypatch.setattr(timer, "measure", track.measure)
+    clock = Clock()
+    monkeypatch.setattr(timer, "measure", clock.measure)
     with forced("tensor_core (32|64)x"), _target.compiling_for(_target.Target.GPU):
         if DEVICE == "cpu":
             monkeypatch.setattr(_target, "serves", lambda device: not _stage.in_standalone())
             monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
             monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
-        yield track
+        yield clock
 
 
 def sabotage(monkeypatch, name, old, new):
