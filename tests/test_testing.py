@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 import torch
@@ -56,3 +57,14 @@ def test_the_interpreters_shortcuts_change_no_bit(monkeypatch):
 
 def test_slices_and_copies_work_beside_any_build_of_torch():
     assert launches(testing.generated_code(lambda x: x[:4].T.contiguous() + 1, meta(8, 8))) == ["pointwise"]
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "marked", "symbols"), [(False, False, 0), (False, True, 1), (True, False, 3)]
+)
+def test_generated_code_shows_dynamic_sizes(dynamic, marked, symbols):
+    x = torch.empty(64, 512, dtype=torch.bfloat16, device="meta")
+    if marked:
+        torch._dynamo.mark_dynamic(x, 0)
+    code = testing.generated_code(lambda x, w: (x @ w).relu(), x, x.new_empty(512, 1024), dynamic=dynamic)
+    assert len(set(re.findall(r"^ +(s\d+) = ", code, re.M))) == symbols

@@ -30,7 +30,7 @@ class _Emitted(BaseException):
     """Carries the code out past the compiler's own error handlers."""
 
 
-def generate(fn: Callable[..., Any], args: Any, arch: str, dynamic: bool = False) -> str:
+def generate(fn: Callable[..., Any], args: Any, arch: str, dynamic: bool) -> str:
     def stop(graph: GraphLowering) -> None:
         raise _Emitted(graph.codegen()[0].value)
 
@@ -73,5 +73,6 @@ class _Twins:
                 twin.requires_grad_(tensor.requires_grad)
                 if isinstance(tensor, torch.nn.Parameter):
                     twin = torch.nn.Parameter(twin, tensor.requires_grad)
+            vars(twin).update((name, mark) for name, mark in vars(tensor).items() if "_dynamo_" in name)
             self._made[id(tensor)] = twin
         return self._made[id(tensor)]

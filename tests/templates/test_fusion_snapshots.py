@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from helpers.support import kernel_text, meta
 
-from inductor_ext import config
-from inductor_ext.testing import _code
+from inductor_ext import config, testing
 
 
 def digamma(x, w):
@@ -31,7 +30,7 @@ def centred(x, w):
 def branches(fn, *args):
     """The wrapper's tests of the size, and what each branch calls."""
     with config.patch(effort="none"), torch.no_grad():
-        code = _code.generate(fn, args, "sm_90", dynamic=True)
+        code = testing.generated_code(fn, *args, dynamic=True)
     steps = re.findall(
         r"^ {12}((?:if|elif|else).*:$| +(?:triton_(?:tem|poi)|extern_kernels\.\w+))", code, re.M
     )

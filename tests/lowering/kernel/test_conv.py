@@ -14,7 +14,6 @@ from torch._inductor import config as inductor_config
 
 from inductor_ext import _cache, config, testing
 from inductor_ext.autotune import shape_buckets
-from inductor_ext.testing import _code
 
 
 @st.composite
@@ -259,7 +258,7 @@ def test_every_strategy_can_rank_an_image_of_changing_size(images, last, groups,
     x, w = meta(images, 64, 384, 648), meta(64, 64 // groups, 3, 3)
     x, w = map_last(x, w) if last else (x, w)
     with config.patch(mode="force", effort="full"), decisions() as made:
-        _code.generate(fn, (x, torch.nn.Parameter(w, False)), "sm_90", dynamic=True)
+        testing.generated_code(fn, x, torch.nn.Parameter(w, False), dynamic=True)
     assert made[0].ours
 
 
