@@ -1,5 +1,6 @@
 """Computes the nodes of Dynamo's graph that depend on no input, such as a mask made from `arange`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +9,16 @@ from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext import _cache
 from inductor_ext._failure import Unsupported
 
 from . import _graph
 from ._graph import example
 from .updates import Updates
 
+_KIND = "constants"
+#: Modules whose functions change only with the version of torch.
+_TORCHS_OWN = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
 _MOST_ELEMENTS = 1 << 28
 #: They give the same floats on every device. Any op does so with integers.
 _EXACT = frozenset(
@@ -22,11 +27,41 @@ _EXACT = frozenset(
 )
 
 
-def value(node: Node, updates: Updates) -> torch.Tensor:
-    """Computes the node on the CPU. Raises `Unsupported` unless every call of the graph gives just that."""
+def ask(question: Callable[..., Any], node: Node, updates: Updates, *args: object) -> Any:
+    """Returns `question(value, *args)` for the node's value, which is computed on the CPU.
+
+    Raises `Unsupported` unless every call of the graph gives just that value. The answer must be something
+    that JSON can hold, and not None. It is cached, since a large mask takes seconds to compute.
+    """
     needed = _ancestry(node)
     if not all(map(updates.keeps_its_values, needed)):
         raise Unsupported("a part of it may be updated in place")
+    program = _program(needed)
+    settings = _cache.source_hash(), torch.__version__, torch.get_default_dtype()
+    key = _cache.digest(program, question.__name__, args, settings)
+    if program and (answer := _cache.read(_KIND, key)) is not None:
+        return answer
+    value = _evaluate(needed)
+    with unset_fake_temporarily():
+        answer = question(value, *args)
+    if program:
+        _cache.write(_KIND, key, answer)
+    return answer
+
+
+def _program(nodes: Sequence[Node]) -> list[object] | None:
+    """The nodes' calls, with numbers in place of their names. None if one may run code of the user's."""
+    numbers, steps = {node: f"%{number}" for number, node in enumerate(nodes)}, list[object]()
+    for node in nodes:
+        if node.op == "call_function" and getattr(node.target, "__module__", None) not in _TORCHS_OWN:
+            return None
+        target = node.target if node.op == "call_method" else torch.typename(node.target)
+        steps.append((node.op, target, torch.fx.map_arg((node.args, node.kwargs), numbers.get)))
+    return steps
+
+
+def _evaluate(needed: Sequence[Node]) -> torch.Tensor:
+    """Runs the nodes on the CPU, and returns the value of the last."""
     readers = {source: user for user in needed for source in user.all_input_nodes}
     values: dict[Node, Any] = {}
     with unset_fake_temporarily(), _ExactlyOnTheCpu():
@@ -35,7 +70,7 @@ def value(node: Node, updates: Updates) -> torch.Tensor:
             for source in step.all_input_nodes:
                 if readers[source] is step:
                     del values[source]
-    return values[node]
+    return values[needed[-1]]
 
 
 def _ancestry(node: Node) -> list[Node]:

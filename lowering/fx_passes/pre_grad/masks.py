@@ -3,10 +3,10 @@
 import logging
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _HIDDEN = -1e30  # added to any score, it leaves a weight of 0
 _ABSORBS = -(2.0**30)  # added to a score in float32, it leaves nothing of the score
 _LOWEST = -(2.0**40)  # does so too, and the fused kernels can scale it exactly
+_ROWS = 128  # of a constant mask that are checked at once, which bounds the memory for it
 
 
 def simplest(mask: Node, queries: int, keys: int, updates: Updates) -> Node | bool:
@@ -26,29 +27,48 @@ def simplest(mask: Node, queries: int, keys: int, updates: Updates) -> Node | bo
 
     Otherwise returns a mask: the one before its expansion over the queries, if it is such a padding mask.
     """
-    if (values := _constant(mask, updates)) is None:
+    if (form := _ask(_form, mask, updates, queries, keys)) is None:
         source = _before_spreading(mask, updates)
         size = example(source).shape
         narrower = len(size) == 4 and all(isinstance(n, int) for n in size[2:]) and size[2:] == (1, keys)
         return source if narrower and queries > 1 and is_dense_along_keys(example(source)) else mask
-    with unset_fake_temporarily():
-        seen, hidden = (
-            (values, ~values) if values.dtype == torch.bool else (values == 0, values.float() <= _HIDDEN)
-        )
-        if seen.all():
-            return False
-        past = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril_()
-        return True if queries == keys and seen.where(past, hidden).all() else mask
+    return {"causal": True, "open": False}.get(form, mask)
 
 
-def _constant(node: Node, updates: Updates) -> torch.Tensor | None:
+def _ask(question: Callable[..., Any], node: Node, updates: Updates, *args: int) -> Any:
+    """As `constants.ask`, but gives None if the node is no constant."""
     try:
-        values = constants.value(node, updates)
-    except Exception as reason:  # a refusal, or code that runs only on a GPU
+        return constants.ask(question, node, updates, *args)
+    except Exception as reason:  # Unsupported, or code that runs only on a GPU
         log.debug("%s is not taken for a constant: %s", node, reason)
         return None
-    with unset_fake_temporarily():
-        return values[_without_repeats(values)]
+
+
+def _form(mask: torch.Tensor, queries: int, keys: int) -> str:
+    """Says whether a mask is "open", which hides nothing, "causal", or "other"."""
+    mask = torch.atleast_2d(mask[_without_repeats(mask)])
+    if all(_seen(rows).all() for rows in mask.split(_ROWS, -2)):
+        return "open"
+    if queries != keys:
+        return "other"
+    positions = torch.arange(keys, device=mask.device)
+    blocks = zip(
+        mask.expand(*mask.shape[:-2], keys, keys).split(_ROWS, -2), positions.split(_ROWS), strict=True
+    )
+    causal = all(_seen(rows).where(own[:, None] >= positions, _hidden(rows)).all() for rows, own in blocks)
+    return "causal" if causal else "other"
+
+
+def _seen(mask: torch.Tensor) -> torch.Tensor:
+    return mask if mask.dtype == torch.bool else mask == 0
+
+
+def _hidden(mask: torch.Tensor) -> torch.Tensor:
+    return ~mask if mask.dtype == torch.bool else mask.float() <= _HIDDEN
+
+
+def _is_all_true(mask: torch.Tensor) -> bool:
+    return bool(mask[_without_repeats(mask)].all())
 
 
 def _before_spreading(mask: Node, updates: Updates) -> Node:
@@ -61,9 +81,8 @@ def _before_spreading(mask: Node, updates: Updates) -> Node:
         return _before_spreading(operands[0], updates)
     if [example(operand).dtype for operand in operands] == [torch.bool] * 2:
         for first, second in (operands, operands[::-1]):
-            with unset_fake_temporarily():
-                if (values := _constant(first, updates)) is not None and values.all():
-                    return _before_spreading(second, updates)
+            if _ask(_is_all_true, first, updates):
+                return _before_spreading(second, updates)
     return mask
 
 

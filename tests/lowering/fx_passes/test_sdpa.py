@@ -8,6 +8,7 @@ from helpers.support import DEVICE, INF, assert_same, bf16, compiled, f16, f32, 
 from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import _target, testing
+from inductor_ext.lowering.fx_passes.pre_grad import constants, masks
 from inductor_ext.lowering.fx_passes.pre_grad import sdpa as sdpa_pass
 
 sdpa = F.scaled_dot_product_attention
@@ -328,3 +329,46 @@ def test_two_copies_of_the_result_stay_apart():
         return joined.contiguous().mul_(2), joined.contiguous()
 
     assert rewritten(fn, heads())["is_causal"]
+
+
+def test_a_constant_mask_is_computed_once_for_each_program(monkeypatch, tmp_path):
+    computed, evaluate = [], constants._evaluate
+    monkeypatch.setattr(constants, "_evaluate", lambda nodes: computed.append(1) or evaluate(nodes))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    seen = []
+    for least in (0, 0, -1):
+        torch._dynamo.reset()
+        call = rewritten(lambda q, least=least: sdpa(q, q, q, distance(q) >= least), heads())
+        seen.append((call.get("is_causal", False), len(computed)))
+    assert seen == [(True, 1), (True, 1), (False, 2)]
+
+
+def test_a_mask_from_a_function_that_dynamo_does_not_trace_is_not_cached():
+    least = [0]
+
+    @torch._dynamo.allow_in_graph
+    def visible(steps):
+        return steps >= least[0]
+
+    for least[0], causal in ((0, True), (-1, False)):
+        torch._dynamo.reset()
+        assert (
+            rewritten(lambda q: sdpa(q, q, q, visible(distance(q))), heads()).get("is_causal", False)
+            == causal
+        )
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_each_block_of_a_long_mask_is_checked(additive):
+    def form(seen):
+        return masks._form(torch.where(seen, 0, -INF) if additive else seen, 300, 300)
+
+    causal, every = torch.ones(2, 1, 300, 300).bool().tril(), torch.ones(300, 300).bool()
+    assert (form(causal), form(every), form(every[0]), form(causal[0, 0, 0])) == (
+        "causal",
+        "open",
+        "open",
+        "other",
+    )
+    causal[1, 0, 298, 299], every[299, 0] = True, False
+    assert (form(causal), form(every)) == ("other", "other")
