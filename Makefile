@@ -5,6 +5,9 @@ TORCH ?=
 JOBS ?= logical
 # The supported releases that CI leaves out.
 BETWEEN ?= 2.12 2.13 2.14 2.15
+# What runs on those: the self-check, the offline builds, the dry run, and the tests that lean most on torch's internals.
+NEAR_TORCH := tests/test_main.py tests/templates/test_builds.py tests/test_dry_run.py tests/test_patches.py \
+	tests/test_private_names.py tests/autotune/test_selector.py tests/autotune/test_regions.py
 VENV := .venv$(if $(TORCH),-$(TORCH))
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation
 
@@ -20,11 +23,10 @@ test: $(VENV)/test.done
 sanitize: $(VENV)/test.done
 	$(VENV)/bin/python -m pytest --sanitize tests/test_sanitizer.py $(PYTEST_ARGS)
 
-# The self-check, the offline builds and the dry run. An environment takes several GB, so each goes before the next.
+# An environment takes several GB, so each goes before the next.
 versions:
 	set -e; for release in $(BETWEEN); do \
-		$(MAKE) test TORCH=$$release \
-			PYTEST_ARGS="-q tests/test_main.py tests/templates/test_builds.py tests/test_dry_run.py"; \
+		$(MAKE) test TORCH=$$release PYTEST_ARGS="-q $(NEAR_TORCH)"; \
 		rm -rf .venv-$$release; \
 	done
 
