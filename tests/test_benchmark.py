@@ -63,6 +63,7 @@ def in_this_process(monkeypatch):
             compiles.append((torch._inductor.config.freezing, benchmark.inductor_ext.config.mode))
             return fn(*args, **kwargs)
 
+        call.parameters = fn.parameters
         return call
 
     def timed(*arguments):

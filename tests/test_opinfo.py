@@ -1,6 +1,7 @@
 """PyTorch's own samples and error inputs, for every op that we lower. Without a GPU, a few of each."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +32,9 @@ IN_A_GRAPH, ON_THE_CPU = 16, 5
 
 @functools.cache
 def infos():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would forbid setting torch.backends' flags for the rest of the process.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {info.full_name: info for info in op_db}
 

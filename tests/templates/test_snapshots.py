@@ -29,7 +29,7 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr1):
     batch, top, left = tiles.locate(tl.program_id(0).to(INDEX), M, N, BLOCK_M, BLOCK_N)
     rows = top + tl.arange(0, BLOCK_M)[:, None]
     cols = left + tl.arange(0, BLOCK_N)[None, :]
-    # Every position in a block of K has its own sum, so that threads k_slice out K as well as the tile.
+    # Every position in a block of K has its own sum, so that threads share out K as well as the tile.
     sums = tl.zeros((BLOCK_M, BLOCK_K, BLOCK_N), tl.float32)
     ms, ns = rows[:, :, None], cols[:, None, :]
     for k0 in range(0, K, BLOCK_K):
