@@ -10,7 +10,8 @@ from helpers.support import DEVICE, forced, significant_strides
 from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext import config
+from inductor_ext import _target, config
+from inductor_ext.autotune import region_tuner
 from inductor_ext.lowering.fx_passes.pre_grad import conv1d
 from inductor_ext.lowering.layout import cat, group_norm, pooling, realize, upsample
 
@@ -29,6 +30,7 @@ def rules_for_any_size(monkeypatch):
         monkeypatch.setattr(rule, "_LARGE", 1)
     monkeypatch.setattr(upsample, "_TWO_KERNELS", 1000)
     monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(region_tuner, "_TARGETS", list(_target.Target))  # so that each is built and verified
     monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 1)
     with inductor_config.patch(force_layout_optimization=True, compile_threads=1):
         yield

@@ -27,6 +27,7 @@ from .tuner import Tuner
 
 _STOCK = "stock"
 _ROUNDS = 15
+_TARGETS = (_target.Target.GPU,)  # on which regions are run. The interpreter would take twice as long.
 
 #: For each graph, the outcomes by key. Layers repeat, and the caches may be off.
 _known: "weakref.WeakKeyDictionary[Graph, dict[str, Outcome]]" = weakref.WeakKeyDictionary()
@@ -65,7 +66,7 @@ def _by_rule(name: str, why: str = "") -> Outcome:
 def _decide(region: Region) -> Outcome:
     operands = [operand for operand in map(Operand.like, region.inputs) if operand]
     why_untimed = "its sizes depend on data" if len(operands) < len(region.inputs) else region.why_untimed
-    if why_untimed or _target.current is not _target.Target.GPU:
+    if why_untimed or _target.current not in _TARGETS:
         return _by_rule(region.candidates[0].name, why_untimed or "")
     with standalone.isolated():
         tuner, known = RegionTuner(region, operands), _known.setdefault(region.node.graph, {})

@@ -111,6 +111,6 @@ def without_preprocessing() -> contextlib.AbstractContextManager[None]:
 
 
 def override(best: C, timings: dict[C, float]) -> C:
-    """What a user's `InductorChoices` takes in place of `best`. Torch has this hook from 2.14 on."""
+    """What a user's `InductorChoices` takes in place of `best`. Torch has this hook from 2.12 on."""
     hook = getattr(V.choices, "override_best_choice", None)
     return hook(best, timings) if hook else best
