@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from . import _describe, _optimisations
+from ._context import setting
 from .report import Decision, add, add_stored
 
 # Attributes of a cached graph. They hold JSON, so that the entry can be read without this package.
@@ -28,21 +29,12 @@ class _Rows:
 _current: contextvars.ContextVar[_Rows | None] = contextvars.ContextVar("rows", default=None)
 
 
-@contextlib.contextmanager
-def _collecting(rows: _Rows) -> Iterator[None]:
-    token = _current.set(rows)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
 def for_dynamos_graph() -> contextlib.AbstractContextManager[None]:
     """Holds the rows of the passes over Dynamo's graph for the first ATen graph that is compiled from it.
 
     If that graph comes from a cache they are dropped, since it brings its own.
     """
-    return _collecting(_Rows(before_tracing=True))
+    return setting(_current, _Rows(before_tracing=True))
 
 
 @contextlib.contextmanager
@@ -52,7 +44,7 @@ def for_a_graph() -> Iterator[None]:
     if outer and outer.before_tracing:
         rows.rewrites, outer.rewrites = outer.rewrites, {}
     try:
-        with _collecting(rows):
+        with setting(_current, rows):
             yield
     finally:
         if rows.decisions or rows.rewrites:

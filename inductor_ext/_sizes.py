@@ -2,24 +2,21 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 from torch._inductor.virtualized import V
+
+from ._context import setting
 
 Values = Mapping[sympy.Symbol, int]
 
 _assumed: contextvars.ContextVar[Values | None] = contextvars.ContextVar("assumed", default=None)
 
 
-@contextlib.contextmanager
-def assuming(values: Values) -> Iterator[None]:
-    token = _assumed.set(values)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
+def assuming(values: Values) -> contextlib.AbstractContextManager[None]:
+    return setting(_assumed, values)
 
 
 def plain(size: Any) -> sympy.Expr:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from torch.fx import Graph
 
+from ._context import setting
+
 _in_inductor = contextvars.ContextVar("in_inductor", default=False)
 _standalone = contextvars.ContextVar("standalone", default=False)
 _outermost: contextvars.ContextVar[Graph | None] = contextvars.ContextVar("outermost", default=None)
@@ -13,12 +15,8 @@ _outermost: contextvars.ContextVar[Graph | None] = contextvars.ContextVar("outer
 
 @contextlib.contextmanager
 def inductor_compile() -> Iterator[None]:
-    inside, outermost = _in_inductor.set(True), _outermost.set(None)  # a pass may start another compile
-    try:
+    with setting(_in_inductor, True), setting(_outermost, None):  # a pass may start another compile
         yield
-    finally:
-        _outermost.reset(outermost)
-        _in_inductor.reset(inside)
 
 
 def in_inductor() -> bool:
@@ -26,28 +24,18 @@ def in_inductor() -> bool:
     return _in_inductor.get()
 
 
-@contextlib.contextmanager
-def standalone() -> Iterator[None]:
-    """For compiling a region by itself, in the middle of another compile. None of our optimisations acts."""
-    token = _standalone.set(True)
-    try:
-        yield
-    finally:
-        _standalone.reset(token)
+def standalone() -> contextlib.AbstractContextManager[None]:
+    """Switches all our optimisations off for the block, in which a region is compiled by itself."""
+    return setting(_standalone, True)
 
 
 def in_standalone() -> bool:
     return _standalone.get()
 
 
-@contextlib.contextmanager
-def passes_over(graph: Graph) -> Iterator[None]:
+def passes_over(graph: Graph) -> contextlib.AbstractContextManager[None]:
     """Marks `graph` as the outermost one, unless this block is nested in the passes over another."""
-    token = _outermost.set(_outermost.get() or graph)
-    try:
-        yield
-    finally:
-        _outermost.reset(token)
+    return setting(_outermost, _outermost.get() or graph)
 
 
 def is_outermost(graph: Graph) -> bool:

@@ -11,10 +11,10 @@ for a descriptor that a kernel builds.
 import contextlib
 import contextvars
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from inductor_ext import _patches
+from inductor_ext._context import setting
 
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+([^,;]+),\s*([^,;]+),\s*([^,;]+);")
 _HALF_BY_HALF = (
@@ -29,14 +29,9 @@ _TF32_ELEMENTS = r"\g<1>0xB;"
 _active = contextvars.ContextVar("repairing", default=False)
 
 
-@contextlib.contextmanager
-def repairing() -> Iterator[None]:
+def repairing() -> contextlib.AbstractContextManager[None]:
     """Turns the repairs on for the kernels that this thread builds in the block."""
-    token = _active.set(True)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    return setting(_active, True)
 
 
 def keyed(source: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo import pgo
 
 import inductor_ext
+from inductor_ext.autotune.benchmark.verify import FLOAT32_NOISE
 
 from . import breakdown, jobs, measure, turns
 from .measure import Figures
@@ -20,7 +21,6 @@ from .workload import Workload
 
 _WARM_UP = 3  # calls of a job, after which its CUDA graphs are recorded
 _MOST_JOB_ROUNDS = 5  # a job is long, and so is its profile
-_FLOAT32_NOISE = 2**-16
 
 
 def _sides(options: argparse.Namespace, can_freeze: bool) -> list[str]:
@@ -93,7 +93,7 @@ def job(name: str, caches: Path, options: argparse.Namespace) -> dict[str, Any]:
         _progress(name, "timing")
         times = measure.time_jobs_in_turns(runs, min(options.rounds, _MOST_JOB_ROUNDS))
     # Stock may give eager's very bits, so one rounding is allowed besides.
-    allowed = 2 * figures["default"].error + max(torch.finfo(eager.dtype).eps, _FLOAT32_NOISE)
+    allowed = 2 * figures["default"].error + max(torch.finfo(eager.dtype).eps, FLOAT32_NOISE)
     return _result(name, figures, times, allowed) | {"flops": 0, "bytes": 0, "kinds": {}}
 
 

@@ -131,7 +131,7 @@ def rank(group: FusionGroup) -> tuple[list[Choice], dict[str, str]]:
     offering = {choice.strategy for choice in choices if not choice.with_prologue}
     choices = selector.preprocess(choices)
     for name in sorted(offering - {choice.strategy for choice in choices}):
-        refusals[name] = "Inductor's preprocessing functions or name filters removed its choices"
+        refusals[name] = selector.FILTERED_OUT
     choices = [choice for choice in choices if re.search(config._only, choice.name)]
     choices.sort(key=lambda choice: choice.config.cycles)
     leaders: dict[str, Choice] = {}

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .benchmark.verify import FLOAT32_NOISE
 from .policy import TIE
 
-_FLOAT32_NOISE = 2**-16  # what another order of summation may change
 
-
-def close(got: torch.Tensor, wanted: torch.Tensor, rounding: float = _FLOAT32_NOISE) -> bool:
+def close(got: torch.Tensor, wanted: torch.Tensor, rounding: float = FLOAT32_NOISE) -> bool:
     """Whether the results differ by four roundings at most, both overall and in their worst element.
 
     Errors are relative to the whole result, since an element in which terms cancel keeps their error.
@@ -29,7 +28,7 @@ def close(got: torch.Tensor, wanted: torch.Tensor, rounding: float = _FLOAT32_NO
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     name: str
-    """That of the optimisation, in `_optimisations.REGIONS`."""
+    """The optimisation's name, from `_optimisations.REGIONS`."""
     function: Callable[..., Any]
     """Takes the region's inputs, and gives its result."""
     is_lowering: bool = False
@@ -52,7 +51,9 @@ class Region:
     agrees: Callable[[torch.Tensor, torch.Tensor], bool] = close
     """Takes a candidate's result and stock's."""
     limit: float = 1 + TIE
-    """The most that a candidate may take, as a multiple of stock's time. Its rule has shown gains beyond the
-    region, such as a fusion with a neighbour, so it needs no margin here."""
+    """The most that a candidate may take, as a multiple of stock's time.
+
+    A tie is enough: a candidate often lets a neighbouring op fuse, which timing the region alone cannot show.
+    """
     why_untimed: str | None = None
     """Why the region cannot be run by itself, if so. The first candidate then applies by its rule."""

@@ -42,8 +42,6 @@ def choose(region: Region) -> str | None:
         outcome = _by_rule(region.candidates[0].name, "there is no memory to time it")
     except Exception as error:
         outcome = Outcome(None, reason_for(error))
-    ours = min((us for name, us in outcome.times.items() if name != _STOCK), default=None)
-    ours = outcome.times.get(outcome.winner or "", ours)
     _record.rewrite(
         region.candidates[0].name,
         region.node,
@@ -52,7 +50,7 @@ def choose(region: Region) -> str | None:
         reason=outcome.reason,
         times=outcome.times,
         refusals=outcome.refusals,
-        margin=round(outcome.times[_STOCK] / ours, 3) if ours else None,
+        margin=outcome.margin(_STOCK),
         tuning_seconds=round(time.perf_counter() - start, 3),
         optimisations=(outcome.winner,) if outcome.winner else (),
     )
@@ -77,7 +75,7 @@ def _decide(region: Region) -> Outcome:
 
 def _recall_or_tune(tuner: "RegionTuner") -> Outcome:
     if not tuner.choices:
-        return Outcome(None, "Inductor's preprocessing functions or name filters removed its choices")
+        return Outcome(None, selector.FILTERED_OUT)
     if outcome := cache.recall(tuner.key, tuner.choices):
         tuner.replay(outcome)
     else:

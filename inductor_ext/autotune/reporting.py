@@ -32,9 +32,7 @@ def _ops(task: TuningTask) -> list[TuningTask]:
 def _own(task: TuningTask) -> Decision:
     """The task's decision. With dynamic sizes, all but `by_size` is for those of the call being compiled."""
     group, outcome = task.group, _outcome(task)
-    stock, times = group.stock_name if group else "stock", dict(outcome.times)
-    best = min((time for name, time in times.items() if name not in (stock, APART)), default=0)
-    ours = times.get(outcome.winner or "", best)
+    stock = group.stock_name if group else "stock"
     refusals = dict(group.refusals) if group else {}
     refusals |= task.own.refusals | task.own.requests.refusals if task.own else {}
     return Decision(
@@ -44,10 +42,10 @@ def _own(task: TuningTask) -> Decision:
         ours=outcome.winner is not None,
         reason=outcome.reason,
         fused=group.fused(task.choice.with_prologue) if group and task.choice and outcome.winner else (),
-        times=times,
+        times=dict(outcome.times),
         refusals=refusals | outcome.refusals | task.notes,
         source=task.pending_op.source,
-        margin=round(times[stock] / ours, 3) if ours else None,
+        margin=outcome.margin(stock, [APART]),
         by_size=_by_size(task),
         optimisations=_optimisations(task),
     )

@@ -25,6 +25,9 @@ from inductor_ext import _patches
 
 C = TypeVar("C", bound=ir.ChoiceCaller)
 
+#: The reason on record where `preprocess` leaves no choice.
+FILTERED_OUT = "Inductor's preprocessing functions or name filters removed its choices"
+
 #: Takes the names of choices, and gives microseconds for at least those.
 Benchmark = Callable[[Sequence[str]], Mapping[str, float]]
 
@@ -60,7 +63,7 @@ class _Selector(AlgorithmSelectorCache):
         return lambda choices: _in_milliseconds(choices, self._benchmark([c.name for c in choices]))
 
     def lookup(self, choices: Sequence[C], op: str, key: str, benchmark: Any, **_: Any) -> dict[C, float]:
-        """Inductor's cache has one time for each choice, which cannot hold a verified outcome."""
+        """Gives the known times, or measures. Inductor's own cache cannot hold a verified outcome."""
         return benchmark(choices) if self._known is None else _in_milliseconds(choices, self._known)
 
 

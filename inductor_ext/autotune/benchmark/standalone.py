@@ -24,7 +24,7 @@ from inductor_ext import _patches, _stage
 
 from . import precompile
 
-# Whatever the graph round it is compiled for, this code runs now, from Python, and leaves no files.
+# The outer graph may be compiled for C++, CUDA graphs or profiling. A region is called now, from Python.
 _SETTINGS = {
     "cpp_wrapper": False,
     "fx_wrapper": False,

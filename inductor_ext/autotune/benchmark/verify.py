@@ -26,8 +26,8 @@ from .request import BenchmarkRequest
 _CHUNK = 1 << 25  # elements compared at once, which bounds the memory for it
 _TINY = 1e-4
 _SAMPLE = 1 << 22  # elements of a result, over which a mean error is taken
-_FLOAT32_NOISE = 2**-16  # what another order of summation may add to a mean error
-_TF32_NOISE = 2**-10
+FLOAT32_NOISE = 2**-16  # what another order of summation may add to a mean error
+TF32_NOISE = 2**-10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Check:
     results: tuple[View, ...]
     sums: tuple[tuple[View, ...], ...] = ()
     """The views of each column sum's partial results, as (slot, column)."""
-    noise: float = _FLOAT32_NOISE
+    noise: float = FLOAT32_NOISE
     """The mean relative difference from stock that passes without a float64 reference."""
 
     @staticmethod
@@ -117,7 +117,7 @@ def _noise(group: FusionGroup) -> float:
     rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0
     # Between merged ops, stock stores, and so rounds, values that our kernel keeps in float32.
     between = 2 * rounding if group.members else rounding / 16
-    return max(between, _TF32_NOISE if group.problem.tf32 else _FLOAT32_NOISE)
+    return max(between, TF32_NOISE if group.problem.tf32 else FLOAT32_NOISE)
 
 
 def _sample(result: torch.Tensor) -> torch.Tensor:

@@ -16,9 +16,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext import _switches, _target
 from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.benchmark.verify import TF32_NOISE
 from inductor_ext.autotune.region import Candidate, Region, close
-
-_TF32_ROUNDING = 2**-10
 
 
 def _applies(match: Match) -> bool:
@@ -58,7 +57,7 @@ def _fold(match: Match, x: Node, weights: Node) -> None:
         lambda x, weights: -torch.bmm(x, weights),
         [Candidate("bmm_to_mm", lambda x, weights: -_as_one(x, weights))],
         arguments=precision,
-        agrees=functools.partial(close, rounding=_TF32_ROUNDING) if may_round else close,
+        agrees=functools.partial(close, rounding=TF32_NOISE) if may_round else close,
     )
     if region_tuner.choose(region):
         match.replace_by_example(_as_one, [x, weights])
