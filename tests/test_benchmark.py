@@ -17,7 +17,8 @@ def options(*arguments):
     return benchmark.parser("").parse_args(list(map(str, arguments)))
 
 
-def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(tmp_path):
+def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # for the locks
     file, started = tmp_path / "figures.json", tmp_path / "started"
     first = {
         "waits": functools.partial(tasks.waits_for_the_machine, started),
@@ -49,8 +50,12 @@ def test_figures_of_another_commit_are_neither_resumed_nor_lost(tmp_path):
     assert file.read_text() == text
 
 
-def test_overlapping_kernels_count_once():
-    assert measure.covered([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+def test_overlapping_kernels_count_once(monkeypatch):
+    monkeypatch.setattr(measure, "_kernels", lambda run: [("a", 0, 2), ("b", 1, 3), ("b", 5, 9), ("a", 6, 7)])
+    assert list(measure.time_by_kernel(None).items()) == [
+        ("b", {"calls": 2, "us": 5}),
+        ("a", {"calls": 2, "us": 2}),
+    ]
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         help="give up a workload after so long, not counting its waits for others (default 1800)",
     )
     options.add_argument("--report", action="store_true", help="print what was chosen")
-    options.add_argument("--profile", action="store_true", help="split our time by kind of kernel")
+    options.add_argument("--profile", action="store_true", help="split the time by kernel")
     options.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     options.add_argument(
         "--resume", action="store_true", help="run only what --json's file has no result for"

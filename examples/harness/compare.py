@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -66,11 +67,13 @@ def workload(make: Callable[[], Workload], caches: Path, options: argparse.Names
         times = measure.time_in_turns(work, functions, options.rounds)
         moved = [*work.args, *measure.tensors(functions["eager"](*work.args))]
         kinds = breakdown.by_kind(breakdown.calls(functions["ours"], work.args)) if options.profile else {}
+        kernels = _kernels(
+            {side: functools.partial(fn, *work.args) for side, fn in functions.items()}, options
+        )
         torch.cuda.empty_cache()
     size = {"flops": work.flops, "bytes": 0 if is_model else sum(tensor.nbytes for tensor in moved)}
-    return (
-        _result(work.name, figures, times, allowed_error=2 * figures["eager"].error) | size | {"kinds": kinds}
-    )
+    profile = {"kinds": kinds, "kernels": kernels}
+    return _result(work.name, figures, times, allowed_error=2 * figures["eager"].error) | size | profile
 
 
 def job(name: str, caches: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -92,9 +95,14 @@ def job(name: str, caches: Path, options: argparse.Namespace) -> dict[str, Any]:
     with turns.alone(), torch.compiler.set_stance("fail_on_recompile"):
         _progress(name, "timing")
         times = measure.time_jobs_in_turns(runs, min(options.rounds, _MOST_JOB_ROUNDS))
+        kernels = _kernels(runs, options)
     # Stock may give eager's very bits, so one rounding is allowed besides.
     allowed = 2 * figures["default"].error + max(torch.finfo(eager.dtype).eps, FLOAT32_NOISE)
-    return _result(name, figures, times, allowed) | {"flops": 0, "bytes": 0, "kinds": {}}
+    return _result(name, figures, times, allowed) | {"flops": 0, "bytes": 0, "kinds": {}, "kernels": kernels}
+
+
+def _kernels(runs: Mapping[str, Callable[[], object]], options: argparse.Namespace) -> dict[str, Any]:
+    return {side: measure.time_by_kernel(runs[side]) for side in ("default", "ours") if options.profile}
 
 
 def _first_calls(run: jobs.Run) -> tuple[torch.Tensor, float]:

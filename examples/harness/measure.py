@@ -1,5 +1,6 @@
 """The sides of a comparison, and how each one's error, memory and time are measured."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -9,7 +10,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -152,21 +153,33 @@ def time_jobs_in_turns(
 
 
 def _busy_seconds(run: Callable[[], object]) -> float:
+    return sum(kernel["us"] for kernel in time_by_kernel(run).values()) / 1e6
+
+
+def time_by_kernel(run: Callable[[], object]) -> dict[str, dict[str, float]]:
+    """Each kernel's calls and microseconds, the longest first. Time that two share counts for the earlier."""
+    totals: dict[str, dict[str, float]] = collections.defaultdict(lambda: {"calls": 0, "us": 0})
+    reached = -math.inf
+    for name, start, end in _kernels(run):
+        totals[name]["calls"] += 1
+        totals[name]["us"] += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return dict(sorted(totals.items(), key=lambda item: -item[1]["us"]))
+
+
+def _kernels(run: Callable[[], object]) -> list[tuple[str, float, float]]:
+    """The name, start and end of all that `run` does on the GPU, in order and in microseconds."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    on_gpu = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
-    kernels = (event.time_range for event in on_gpu if not event.is_user_annotation)
-    return covered((kernel.start, kernel.end) for kernel in kernels) / 1e6
-
-
-def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """The length of their union. Kernels overlap under programmatic dependent launch."""
-    total, reached = 0.0, -math.inf
-    for start, end in sorted(spans):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+    results = profile.profiler.kineto_results  # `profile.events()` takes many seconds on a long job
+    zero = results.trace_start_ns()
+    kernels = [
+        (event.name(), (event.start_ns() - zero) / 1000, (event.end_ns() - zero) / 1000)
+        for event in results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    ]
+    return sorted(kernels, key=lambda kernel: kernel[1])
 
 
 def _medians(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

@@ -80,7 +80,7 @@ def _ending(file: Path, status: int | None, seconds: float) -> Ending:
 def _work(task: Task, file: Path, seconds: float, processes: int) -> None:
     faulthandler.register(signal.SIGALRM, chain=True)  # shows where it was, then lets the signal end it
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    turns.join(file.parent)
+    turns.join()
     if processes > 1:  # a compile often waits for one kernel, so together they get twice the cores
         inductor_config.compile_threads = max(2, 2 * CORES // processes)
     try:

@@ -5,6 +5,8 @@ from typing import Any
 
 from . import breakdown
 
+_LONGEST = 5  # kernels that are printed. The JSON has them all.
+
 
 def table(result: dict[str, Any]) -> str:
     unit, amount = ("TFLOP/s", result["flops"] / 1e6) if result["flops"] else ("GB/s", result["bytes"] / 1e3)
@@ -24,7 +26,10 @@ def table(result: dict[str, Any]) -> str:
         )
     else:
         lines.append("  our error is too large, so its time does not count")
-    return "\n".join(lines + breakdown.table(result.get("kinds", {})))
+    lines += breakdown.table(result.get("kinds", {}))
+    for name, kernel in list(result.get("kernels", {}).get("ours", {}).items())[:_LONGEST]:
+        lines.append(f"  {kernel['us']:10.1f} us in {kernel['calls']:4} calls of {name[:80]}")
+    return "\n".join(lines)
 
 
 def summary(results: list[dict[str, Any]]) -> str:

@@ -1,12 +1,15 @@
 """Lets several processes compile side by side, and take the one GPU in turns for whatever is timed.
 
-The locks are file locks, so a process that dies or is killed gives them up.
+The locks are file locks, so a process that dies or is killed gives them up. All of a user's commands share
+them, so two checkouts can be compared in one run.
 """
 
 import contextlib
 import fcntl
 import functools
+import os
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,10 +27,11 @@ _folder: Path | None = None  # of the locks. A process that runs alone needs non
 _held = threading.local()
 
 
-def join(folder: Path) -> None:
-    """From now on this process shares the GPU with the others that have joined the same folder."""
+def join() -> None:
+    """From now on this process shares the GPU with the others that have joined."""
     global _folder
-    _folder = folder
+    _folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")
+    _folder.mkdir(exist_ok=True)
     benchmarker.benchmark_gpu = _in_turn(benchmarker.benchmark_gpu)
     for tuner in (GroupTuner, RegionTuner):
         for step in ("time", "verify"):
