@@ -127,6 +127,31 @@ def test_a_region_is_tuned_in_inference_mode_and_under_autocast(run, program):
     assert (row.ours, row.margin) == (True, 2)
 
 
+@pytest.mark.parametrize(
+    ("make", "copied"),
+    [
+        (lambda q: q * 0.5, False),
+        (lambda q: q.mT.contiguous().mT.contiguous(), False),
+        (lambda q: q.float().half(), False),
+        (lambda q: q, True),
+        (lambda q: q.contiguous(), True),
+        (lambda q: q.cumsum(1), True),
+        (lambda q: q.cumsum(1).mul_(0.5), True),
+    ],
+)
+@pytest.mark.filterwarnings("error:inductor_ext")
+def test_a_query_is_timed_with_a_copy_only_if_it_will_be_copied(run, monkeypatch, make, copied):
+    def fn(q, k, w):
+        return F.linear(sdpa(make(q), k, k).transpose(1, 2).contiguous().flatten(2), w)
+
+    codes, load = [], standalone.load
+    monkeypatch.setattr(standalone, "load", lambda code: load(codes.append(code) or code))
+    with inductor_config.patch(force_disable_caches=True):
+        (row,), _ = run((fn, random(*HEADS), random(*HEADS), random(8, 32) / 4))
+    ours, stock = (len(launches(code)) for code in codes)
+    assert (row.winner, stock, ours) == ("sdpa_query", 2, 1 + copied)
+
+
 def twice(q):
     return sdpa(y := sdpa(q, q, q, causal(q)).contiguous(), y, y, causal(q))
 

@@ -5,6 +5,7 @@ after any op in place, so `updates` must vouch for it before it is read.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext import _target
+
+_CAST = torch.ops.aten._to_copy.default
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 
 
 def example(node: Any) -> Any:
@@ -75,6 +79,17 @@ def trying(node: Node, watch: Callable[[Any, Sequence[Any], dict[str, Any]], Non
         for context in (torch.inference_mode(False), torch.no_grad(), fake_mode, _Watching(watch)):
             stack.enter_context(context)
         yield
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether it computes a new tensor element by element. A copy or a cast counts, unless it is skipped."""
+    if node.op != "call_method" and node.target not in _ARITHMETIC:
+        return False
+    ops: list[Any] = []
+    with trying(node, lambda op, *_: ops.append(op)):
+        call(node, *stand_ins((node.args, node.kwargs)))
+    last = next((op for op in reversed(ops) if op.namespace == "aten"), None)
+    return bool(last and not last._schema.is_mutable and (torch.Tag.pointwise in last.tags or last is _CAST))
 
 
 def is_under_autocast(node: Node) -> bool:

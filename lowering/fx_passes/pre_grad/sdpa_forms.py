@@ -52,9 +52,19 @@ def region(
     values = [*(call | before.arguments).values(), *after.arguments.values()]
     sources = list(dict.fromkeys(value for value in values if isinstance(value, Node)))
     dtype, cast = example(node).dtype, _graph.is_under_autocast(node)
+    examples = list(map(example, sources))
+    # Where reordering costs no copy, the candidate gets a last input: the query, already reordered.
+    is_free = after.reorders_query and _is_stored_in_any_order(call["query"], values)
+    if is_free:
+        with _graph.trying(node, lambda *_: None):
+            examples.append(laid_out(_graph.stand_ins(call["query"]), BY_TOKEN))
 
     def attend(change: Change, *inputs: torch.Tensor) -> torch.Tensor:
-        tensors = dict(torch.fx.map_arg(call | change.arguments, dict(zip(sources, inputs, strict=True)).get))
+        tensors = dict(
+            torch.fx.map_arg(call | change.arguments, dict(zip(sources, inputs, strict=False)).get)
+        )
+        if is_free and change.reorders_query:
+            tensors["query"] = inputs[-1]
         tensors |= change.operands(call, tensors, dtype)
         if cast:
             tensors = tree_map_only(
@@ -63,7 +73,9 @@ def region(
         return laid_out(F.scaled_dot_product_attention(**tensors), order)
 
     def prepare(*inputs: torch.Tensor) -> None:
-        tensors = dict(zip(sources, inputs, strict=True))
+        tensors = dict(zip(sources, inputs, strict=False))
+        if is_free:
+            inputs[-1].copy_(tensors[call["query"]])
         old, new = (tensors.get((call | change.arguments).get("attn_mask")) for change in (before, after))
         if old is not None:
             masks.fill_alike(old, new, causal=bool(after.arguments.get("is_causal")))
@@ -76,9 +88,14 @@ def region(
     ]
     return Region(
         node,
-        list(map(example, sources)),
+        examples,
         functools.partial(attend, before),
         [Candidate(name, functools.partial(attend, after))],
         arguments=(forms, order, cast, dtype, kernels, torch._C._get_sdp_priority_order()),
         prepare=prepare,
     )
+
+
+def _is_stored_in_any_order(query: Node, arguments: Sequence[Any]) -> bool:
+    """Whether pointwise code makes the query for this one argument. Inductor fuses a copy into such code."""
+    return len(query.users) == 1 == arguments.count(query) and _graph.is_pointwise(query)
