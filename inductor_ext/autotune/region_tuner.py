@@ -94,7 +94,8 @@ class RegionTuner(Tuner):
             [Program(name, nodes, nodes[0].layout, _optimisations.REGIONS[name]) for name in self._candidates]
         )
         layouts = [(x.size, x.stride, x.dtype) for x in operands]
-        key = cache.key([c.name for c in choices], layouts, region.arguments, Device.of(operands[0].device))
+        names, device = [choice.name for choice in choices], Device.of(operands[0].device)
+        key = cache.key(names, layouts, region.arguments, region.limit, device)
         super().__init__(
             _describe.op(region.node), key, [Program(_STOCK, nodes, nodes[0].layout, "baseline")], choices
         )

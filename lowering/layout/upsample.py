@@ -34,6 +34,9 @@ _OP = torch.ops.aten.upsample_bilinear2d
 _LARGE = 1 << 22  # elements of the result. A smaller one gains nothing, and stock's form may save a launch.
 _STEEP = 4  # times as many rows, from which it pays to store the widened rows first
 _TWO_KERNELS = 1 << 25  # elements of the result. With fewer, a launch more costs what it gains.
+# Times stock's time alone. In a graph, stock's kernel also runs the code before it for each neighbour. In
+# SegFormer on an H200 it takes 148 us so, and 61 us alone.
+_LIMIT = 1.1
 _VECTOR = 8  # channels
 _POINT = 15  # bits of a digit after it, and of a side
 
@@ -90,6 +93,14 @@ def _region(node: Node) -> Region:
         lambda x: decomposition_table[_OP.default](x, *args, **kwargs).contiguous(memory_format=layout),
         [Candidate("upsample", lambda x: _resize(last, x, *args, **kwargs), is_lowering=True)],
         arguments=(args, kwargs),
+        limit=_LIMIT if _is_computed(node.args[0]) else Region.limit,
+    )
+
+
+def _is_computed(node: Node) -> bool:
+    """Whether the graph computes the tensor, which is then no input of it, nor a view of one."""
+    return (
+        _is_computed(node.args[0]) if getattr(node.target, "is_view", False) else node.op == "call_function"
     )
 
 

@@ -152,6 +152,13 @@ def test_a_query_is_timed_with_a_copy_only_if_it_will_be_copied(run, monkeypatch
     assert (row.winner, stock, ours) == ("sdpa_query", 2, 1 + copied)
 
 
+@pytest.mark.parametrize(("before", "ours"), [(lambda x: x + 1, True), (lambda x: x[:1], False)])
+def test_a_resize_may_be_a_little_slower_alone_if_stock_would_repeat_the_code_before_it(run, before, ours):
+    fn, x = PROGRAMS["upsample"]()
+    (row,), _ = run((lambda x: fn(before(x)), x), ours=105)
+    assert row.ours == ours
+
+
 def twice(q):
     return sdpa(y := sdpa(q, q, q, causal(q)).contiguous(), y, y, causal(q))
 
