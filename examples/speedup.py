@@ -25,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--dtype", choices=list(models.DTYPES), default="bfloat16")
     parser.add_argument("--channels-first", action="store_true", help="give images as NCHW (default: NHWC)")
+    parser.add_argument(
+        "--dynamic", action="store_true", help="compile for any height and width, or any length"
+    )
     gradients = parser.add_mutually_exclusive_group()
     gradients.add_argument("--train", action="store_true", help="time forward and backward, under autocast")
     gradients.add_argument("--frozen", action="store_true", help="turn the named models' requires_grad off")
@@ -37,7 +40,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in --json's file")
     options = parser.parse_args(arguments)
     runs = [
-        models.Run(name, batch, options.dtype, options.tokens, options.channels_first, options.frozen)
+        models.Run(
+            name,
+            batch,
+            options.dtype,
+            options.tokens,
+            options.channels_first,
+            options.frozen,
+            options.dynamic,
+        )
         for name, batch in itertools.product(options.models, options.batch)
     ]
     if options.suite is not None:

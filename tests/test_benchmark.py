@@ -132,3 +132,13 @@ def test_a_job_is_timed(tmp_path):
     python(speedup.__file__, "--jobs", "dlrm_float32", "--no-max-autotune", "--json", tmp_path / "f.json")
     (result,) = json.loads((tmp_path / "f.json").read_text())["results"]
     assert result["accurate"] and all(side["gpu_us"] > 0 for side in result["sides"].values())
+
+
+def test_a_dynamic_run_serves_another_height_and_width_without_recompiling():
+    work = models.Run("blocks:unet", 2, "float32", dynamic=True).workload(device="cpu")
+    fn = torch.compile(work.fn, backend="eager", dynamic=False)
+    with torch.no_grad():
+        fn(*work.args)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            other = work.args[0][..., :8, :12].contiguous(memory_format=torch.channels_last)
+            assert fn(other).shape[2:] == (4, 6)

@@ -45,8 +45,10 @@ _SIZED = {
     "pythia_160m": ("gpt_neox", {**_PYTHIA_160M, "num_hidden_layers": 12}),
 }
 _SEGMENTERS = ("segformer", "upernet")  # these are run with their head
+_BATCH_NORMS = (torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 _SAMPLES = 160_000  # ten seconds of raw audio
 _DECODED = 64  # tokens that the decoder of an encoder-decoder gets
+_FRAMES = 16  # of a video
 _SEGMENTED = 512  # the side of an image for segmentation
 
 
@@ -69,10 +71,11 @@ class _WithDecoder(torch.nn.Module):
 def _torchvision(library: Any, name: str) -> Callable[[], Built] | None:
     if name in library.models.list_models(library.models.segmentation):
         return lambda: (library.models.get_model(name, weights_backbone=None), (3, _SEGMENTED, _SEGMENTED))
-    if name not in library.models.list_models(library.models):
+    frames = (_FRAMES,) if name in library.models.list_models(library.models.video) else ()
+    if not frames and name not in library.models.list_models(library.models):
         return None
     side = getattr(library.models.get_model_weights(name).DEFAULT.transforms(), "crop_size", [224])[0]
-    return lambda: (library.models.get_model(name), (3, side, side))
+    return lambda: (library.models.get_model(name), (3, *frames, side, side))
 
 
 def _timm(library: Any, name: str) -> Callable[[], Built] | None:
@@ -159,7 +162,7 @@ def _needs_a_mask(model: torch.nn.Module) -> bool:
 
 def _calibrate(model: torch.nn.Module, x: torch.Tensor) -> None:
     """Gives batch norms the statistics of `x`. With those that they start with, float16 can overflow."""
-    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    norms = [module for module in model.modules() if isinstance(module, _BATCH_NORMS)]
     for norm in norms:
         norm.train().momentum = 1
     if norms:
@@ -191,13 +194,15 @@ def workload(
     for parameter in model.parameters():
         if parameter.abs().max() < 1e-3:
             parameter.normal_(0, 0.05)
-    layout = torch.contiguous_format if channels_first else torch.channels_last
+    is_video = not isinstance(takes, int) and len(takes) == 4
+    last = torch.channels_last_3d if is_video else torch.channels_last
+    layout = torch.contiguous_format if channels_first else last
     model = model.to(device, dtype, memory_format=layout)
     if isinstance(takes, int):
         x = torch.randint(takes, (batch, tokens), device=device)
     else:
         x = torch.randn(batch, *takes, device=device).to(dtype)
-        x = x.contiguous(memory_format=layout) if x.dim() == 4 else x
+        x = x.contiguous(memory_format=layout) if x.dim() >= 4 else x
     if dtype == torch.float16:
         _calibrate(model, x)
     masks = (torch.ones_like(x),) if isinstance(takes, int) and _needs_a_mask(model) else ()
@@ -216,10 +221,13 @@ class Run:
     channels_first: bool = False
     frozen: bool = False
     """Whether `requires_grad` is off, which changes how PyTorch computes `linear` on a transposed input."""
+    dynamic: bool = False
+    """Whether an image's height and width, or a sequence's length, are compiled as dynamic sizes."""
 
     def label(self, train: bool) -> str:
         """Tells it from every other run, without building the model."""
         flags = {"channels first": self.channels_first, "frozen": self.frozen, "training": train}
+        flags["dynamic"] = self.dynamic
         words = [self.name, f"batch {self.batch}", f"tokens {self.tokens}", self.dtype]
         return ", ".join([*words, *(flag for flag, is_set in flags.items() if is_set)])
 
@@ -232,4 +240,8 @@ class Run:
         if self.frozen and not train:
             assert isinstance(work.fn, torch.nn.Module)
             work = dataclasses.replace(work, name=f"{work.name} frozen", fn=work.fn.requires_grad_(False))
+        if self.dynamic:
+            for x in work.inputs:
+                torch._dynamo.maybe_mark_dynamic(x, list(range(1, x.dim()))[-2 if x.dim() >= 4 else -1 :])
+            work = dataclasses.replace(work, name=f"{work.name} dynamic")
         return for_training(work, dtype) if train else work
