@@ -104,6 +104,11 @@ COMPILE_GRAPH = Patch(
 AFTER_TRACING = Patch(
     f"{_INDUCTOR}.compile_fx", "_recursive_post_grad_passes", "A pattern cannot tell a graph from a subgraph."
 )
+LAYOUT = Patch(
+    f"{_INDUCTOR}.graph:GraphLowering",
+    "decide_layout_opt",
+    "`force_layout_optimization` would also override Inductor's good reasons against channels last.",
+)
 AFTER_FUSION = Patch(
     f"{_INDUCTOR}.scheduler:Scheduler",
     "finalize_multi_template_buffers",
@@ -179,6 +184,11 @@ BUNDLED_WINNERS = Patch(
     since=(2, 12),
 )
 
+DYNAMIC_LAYOUT_TEST = Patch(
+    f"{_INDUCTOR}.graph",
+    "has_free_symbols",
+    "It is the one test in `decide_layout_opt` that rules out dynamic sizes.",
+)
 PREPROCESSING = Patch(
     f"{_INDUCTOR}.select_algorithm:AlgorithmSelectorCache",
     "preprocessing_fns",

@@ -24,6 +24,7 @@ from .autotune import scheduler_pass
 from .codegen.inductor_kernels import hints, memory_planning, pdl
 from .fusion.patterns import PATTERNS
 from .lowering.fallback import guarded
+from .lowering.layout import channels_last
 
 Stock = Callable[..., Any]
 
@@ -142,6 +143,13 @@ def _expand_after_tracing(stock: Stock, module: GraphModule, *args: Any, **kwarg
         return stock(module, *args, **kwargs)
 
 
+def _decide_the_layout(stock: Stock, module: GraphModule, *, is_inference: bool) -> bool:
+    chosen = bool(stock(module, is_inference=is_inference))
+    with falling_back("choosing a layout"):
+        chosen = chosen or (is_inference and channels_last.despite_dynamic_sizes(stock, module))
+    return chosen
+
+
 def _select_after_fusion(stock: Stock, scheduler: Any) -> None:
     stock(scheduler)
     scheduler_pass.run(scheduler, PATTERNS)
@@ -185,6 +193,7 @@ _HOOKS: dict[_patches.Patch, Callable[..., Any]] = {
     _patches.BEFORE_TRACING: _rewrite_before_tracing,
     _patches.COMPILE_GRAPH: _collect_the_rows,
     _patches.AFTER_TRACING: _expand_after_tracing,
+    _patches.LAYOUT: _decide_the_layout,
     _patches.AFTER_FUSION: _select_after_fusion,
     _patches.KERNEL_TEXT: _amend_stocks_kernel,
     _patches.REDUCTION_HINT: _correct_the_reduction_hint,

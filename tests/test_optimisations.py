@@ -43,6 +43,11 @@ def shared_heads(q, k):
     return aten._scaled_dot_product_flash_attention(q, k, k)[0]
 
 
+def with_any_batch(x):
+    torch._dynamo.mark_dynamic(x, 0)
+    return x
+
+
 X, W = image(64, 64, 28, 28), meta(64, 64, 1, 1)
 HEADS = meta(2, 8, 64, 64)
 PROGRAMS = {
@@ -51,6 +56,8 @@ PROGRAMS = {
     "group_norm": (lambda x, w: F.conv2d(F.group_norm(x, 4), w), image(16, 64, 128, 128), W),
     "upsample": (lambda x: F.interpolate(x, (56, 56), mode="bilinear"), X),
     "pooling": (lambda x, w: F.conv2d(x, w).relu().mean((2, 3)), X, W),
+    "conv3d": (F.conv3d, meta(2, 64, 8, 28, 28), meta(64, 64, 3, 3, 3)),
+    "channels_last": (F.conv2d, with_any_batch(meta(*X.shape)), meta(64, 64, 3, 3)),
     "sdpa_mask": (
         lambda q: sdpa(q, q, q, torch.ones(64, 64, dtype=torch.bool, device=q.device).tril()),
         HEADS,
@@ -115,7 +122,7 @@ def test_each_is_reported_and_can_be_switched_off(name, monkeypatch):
     monkeypatch.setattr(_target, "may_time", lambda: name == "transpose_tiles")
     with (
         inductor_config.patch(force_layout_optimization=True)
-        if name in PROGRAMS
+        if name in PROGRAMS and name != "channels_last"
         else contextlib.nullcontext()
     ):
         (names_on, on), (names_off, off) = used(name, ()), used(name, name)

@@ -21,7 +21,7 @@ from inductor_ext.templates import conv
 from inductor_ext.templates.conv import Geometry
 from inductor_ext.templates.matmul.gemm import GemmProblem
 
-from ..layout import conv_input
+from ..layout import conv3d, conv_input
 from . import common
 
 aten = torch.ops.aten
@@ -33,12 +33,13 @@ def _lower(stock: Callable[..., Any], x: Any, weight: Any, bias: Any, *options: 
     if bias is not None and x.get_device().type == "cpu":  # where stock would leave it inside the call
         channels = lowerings[aten.view](bias, [-1] + [1] * (len(weight.get_size()) - 2))
         return lowerings[aten.add](_lower(stock, x, weight, None, *options, **named), channels)
+    geometry = geometry_of(weight, *options, **named)
+    x, weight = conv3d.operands(x, weight, geometry)
     before = len(V.graph.operations)
     result = common.lower_with_stock(stock, x, weight, bias, *options, **named)
     kernels = [
         op for op in V.graph.operations[before:] if isinstance(op, ir.InputsKernel | ir.TemplateBuffer)
     ]
-    geometry = geometry_of(weight, *options, **named)
     problem = functools.partial(_problem, geometry)
     pending_op = pending.PendingOp(
         "convolution", summary(x, weight, geometry), "cuDNN", problem, conv.strategies_for(geometry)

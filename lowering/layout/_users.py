@@ -1,4 +1,4 @@
-"""Looks ahead in the graph from the node that is being lowered."""
+"""Looks at the graph round the node that is being lowered."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -36,14 +36,27 @@ def consumers(node: Node) -> Iterator[Node]:
             yield user
 
 
+def is_computed(node: Node) -> bool:
+    """Whether the graph computes the tensor, which is then no input of it, nor a view of one."""
+    return is_computed(node.args[0]) if getattr(node.target, "is_view", False) else node.op == "call_function"
+
+
+def example_in(layout: torch.memory_format, example: torch.Tensor) -> torch.Tensor:
+    """A fake tensor like `example` in this layout, for a region. It adds no guard on dynamic sizes."""
+    with V.graph.sizevars.shape_env.suppress_guards():
+        return torch.empty_like(example, memory_format=layout)
+
+
 def is_channels_last(node: Node) -> bool:
     value = node.meta["val"]
     return torch._prims_common.suggest_memory_format(value) == CHANNELS_LAST.get(value.dim())
 
 
-def feeds_channels_last(node: Node) -> bool:
-    """Whether the result reaches nothing but channels-last convolutions, through a few pointwise ops."""
-    return V.graph.layout_opt and _reaches_only(node, _convolves, _is_pointwise)
+def feeds_channels_last(node: Node, suits: Callable[[Node], bool] = lambda convolution: True) -> bool:
+    """Whether the result reaches only channels-last convolutions that suit, through a few pointwise ops."""
+    return V.graph.layout_opt and _reaches_only(
+        node, lambda user, value: _convolves(user, value) and suits(user), _is_pointwise
+    )
 
 
 def is_stored_whole(node: Node) -> bool:

@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from inductor_ext import _record
+from inductor_ext._sizes import hint
 from inductor_ext.fusion import pending
 
 from . import _users
@@ -48,7 +49,7 @@ def _suit(inputs: Sequence[ir.TensorBox]) -> bool:
         and not any(map(_is_pooled_by_a_reduction, inputs))
         and (
             all(map(pending.follows_a_pending_op, inputs))
-            or V.graph.sizevars.statically_known_geq(sum(x.get_numel() for x in inputs), _LARGE)
+            or hint(sum(x.get_numel() for x in inputs)) >= _LARGE
         )
     )
 

@@ -1,4 +1,4 @@
-"""Group norm on large channels-last tensors of 16 bits, as it stands between the convolutions of a U-Net.
+"""Group norm on large channels-last tensors, as it stands between the convolutions of a U-Net.
 
 There stock's kernels gather a few channels from every pixel, and divide for every element in both passes.
 Ours read whole pixels: the first pass only adds and multiplies, and the second is one multiply-add, as in
@@ -9,6 +9,7 @@ So it is kept whole until then, and either decomposition is traced and lowered i
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,19 +25,24 @@ from torch.utils._pytree import tree_map_only
 
 from inductor_ext import _target
 from inductor_ext.autotune import region_tuner
+from inductor_ext.autotune.benchmark.standalone import Operand
 from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.problem.dtypes import HALVES
 
 from . import _users
+from .channels_last import runs_on_tensor_cores
 
 _OP = torch.ops.aten.native_group_norm.default
 
 _LEAST_ELEMENTS = 1 << 24
-# Rows of pixels are summed about their first value. Cancellation loses at most a factor of a run's length.
-_SHORTEST_RUN, _BEST_RUN, _LONGEST_RUN = 32, 256, 1024
+# Rows of pixels are summed about their first value. Cancellation loses at most a factor of a run's length,
+# which leaves the 11 bits of float16 or TF32.
+_SHORTEST_RUN, _BEST_RUN, _LONGEST_RUN = 32, 256, 4096
 
 
-def _rows_in_a_run(size: Sequence[int]) -> int:
+def _rows_in_a_run(size: Sequence[Any]) -> int:
+    if not all(isinstance(side, int) for side in size[2:]):
+        return 1  # nothing else divides every height
     return max(rows for rows in range(1, max(1, _BEST_RUN // size[3]) + 1) if size[2] % rows == 0)
 
 
@@ -48,23 +54,30 @@ def _suits(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> bool:
     if (
         not _target.may_rewrite("group_norm", x.device)
         or torch.is_grad_enabled()
-        or x.dtype not in HALVES
+        or x.dtype not in (*HALVES, torch.float32)
         or x.dim() != 4
+        or not (first_call := Operand.like(x))
     ):
         return False
     return (
-        all(isinstance(size, int | float) for size in (*x.shape, *sizes))
+        all(isinstance(number, int | float) for number in (x.shape[1], *sizes[-2:]))
         and all(parameter is None or parameter.dtype == x.dtype for parameter in (weight, bias))
-        and x.numel() >= _LEAST_ELEMENTS
-        and _SHORTEST_RUN <= _rows_in_a_run(x.shape) * x.shape[3] <= _LONGEST_RUN
+        and math.prod(first_call.size) >= _LEAST_ELEMENTS
+        and _SHORTEST_RUN <= _rows_in_a_run(x.shape) * first_call.size[3] <= _LONGEST_RUN
     )
 
 
+def _by_stock(x: torch.Tensor, weight: Any, bias: Any, groups: int, eps: float) -> tuple[torch.Tensor, ...]:
+    images, channels, height, width = x.shape
+    return decomposition_table[_OP](x, weight, bias, images, channels, height * width, groups, eps)
+
+
 def _by_runs(
-    x: torch.Tensor, weight: Any, bias: Any, images: int, channels: int, pixels: int, groups: int, eps: float
+    x: torch.Tensor, weight: Any, bias: Any, groups: int, eps: float, *, rows: int
 ) -> tuple[torch.Tensor, ...]:
+    images, channels = x.shape[:2]
     # Joining dimensions would leave divisions in the addresses.
-    runs = x.unflatten(2, (-1, _rows_in_a_run(x.shape)))
+    runs = x.unflatten(2, (-1, rows))
     pivot = runs[..., :1, :1].float()
     # Two differences, because Inductor would store one that had two readers.
     drift = (runs - pivot).mean((3, 4), keepdim=True)
@@ -94,32 +107,38 @@ def _reads_channels_last(x: ir.TensorBox) -> bool:
     return bool(whole) and all(innermost(buffer) == 1 for buffer in whole)
 
 
-def _region(node: torch.fx.Node, examples: Sequence[Any], sizes: Sequence[Any]) -> Region:
+def _region(
+    node: torch.fx.Node, examples: Sequence[Any], options: Sequence[Any], ours: functools.partial[Any]
+) -> Region:
     """The op with channels last on both sides. `examples` are those of x, weight and bias."""
     x, *parameters = examples
 
     def run(decompose: Callable[..., Any], x: torch.Tensor, *given: torch.Tensor) -> torch.Tensor:
         present = iter(given)
         weight, bias = (None if parameter is None else next(present) for parameter in parameters)
-        return decompose(x, weight, bias, *sizes)[0].contiguous(memory_format=torch.channels_last)
+        return decompose(x, weight, bias, *options)[0].contiguous(memory_format=torch.channels_last)
 
     return Region(
         node,
-        [x.contiguous(memory_format=torch.channels_last), *(it for it in parameters if it is not None)],
-        functools.partial(run, decomposition_table[_OP]),
-        [Candidate("group_norm", functools.partial(run, _by_runs))],
-        arguments=(sizes, [parameter is None for parameter in parameters]),
+        [_users.example_in(torch.channels_last, x), *(it for it in parameters if it is not None)],
+        functools.partial(run, _by_stock),
+        [Candidate("group_norm", functools.partial(run, ours))],
+        arguments=(options, ours.keywords, [parameter is None for parameter in parameters]),
     )
 
 
 def _lower(stock: Callable[..., Any], x: ir.TensorBox, weight: Any, bias: Any, *sizes: Any) -> Any:
-    own = V.graph.current_node
+    own, options = V.graph.current_node, sizes[-2:]  # the count of groups, and eps
     examples = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], own.args[:3])
-    suits = _reads_channels_last(x) and _users.feeds_channels_last(own)
-    wins = suits and region_tuner.choose(_region(own, examples, sizes))
-    decompose = _by_runs if wins else decomposition_table[_OP]
+    ours = functools.partial(_by_runs, rows=_rows_in_a_run(examples[0].shape))
+    # In float32, as under autocast, the convolutions must round away the bits that cancellation may spoil.
+    suits = _reads_channels_last(x) and _users.feeds_channels_last(
+        own, lambda convolution: x.get_dtype() in HALVES or runs_on_tensor_cores(convolution)
+    )
+    wins = suits and region_tuner.choose(_region(own, examples, options, ours))
+    decompose = ours if wins else _by_stock
     with V.fake_mode:
-        parts = make_fx(lambda *tensors: decompose(*tensors, *sizes), select_decomp_table())(*examples)
+        parts = make_fx(lambda *tensors: decompose(*tensors, *options), select_decomp_table())(*examples)
     parts.graph.eliminate_dead_code()
     for node in parts.graph.nodes:
         node.meta["original_aten"] = _OP

@@ -93,14 +93,7 @@ def _region(node: Node) -> Region:
         lambda x: decomposition_table[_OP.default](x, *args, **kwargs).contiguous(memory_format=layout),
         [Candidate("upsample", lambda x: _resize(last, x, *args, **kwargs), is_lowering=True)],
         arguments=(args, kwargs),
-        limit=_LIMIT if _is_computed(node.args[0]) else Region.limit,
-    )
-
-
-def _is_computed(node: Node) -> bool:
-    """Whether the graph computes the tensor, which is then no input of it, nor a view of one."""
-    return (
-        _is_computed(node.args[0]) if getattr(node.target, "is_view", False) else node.op == "call_function"
+        limit=_LIMIT if _users.is_computed(node.args[0]) else Region.limit,
     )
 
 

@@ -52,6 +52,12 @@ PROGRAMS = {
         channels_last(random(2, 8, 16, 8)),
         random(8, 8, 1, 1),
     ),
+    "conv3d": lambda: (lambda x, w: F.conv3d(x, w).relu(), random(2, 8, 3, 4, 5), random(8, 8, 2, 2, 2) / 8),
+    "conv3d computed": lambda: (
+        lambda x, w: F.conv_transpose3d(x.relu(), w, stride=2),
+        random(1, 8, 3, 4, 5),
+        random(8, 8, 2, 2, 2) / 4,
+    ),
     "bmm_to_mm": lambda: (by_one_weight, random(4, 6, 16), random(16, 24) / 4),
     "sdpa_mask causal": lambda: (lambda q: sdpa(q, q, q, causal(q)), random(*HEADS)),
     "sdpa_mask added": lambda: (
@@ -74,7 +80,7 @@ def run(clock, monkeypatch):
     """Compiles with scripted times for stock's region and for ours. Gives the rows and the code."""
     for module, name in ((group_norm, "_LEAST_ELEMENTS"), (upsample, "_LARGE"), (pooling, "_LARGE")):
         monkeypatch.setattr(module, name, 1)
-    monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda node: True)
+    monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda *_: True)
 
     def run(program, ours=50, **settings):
         fn, *args = PROGRAMS[program]() if isinstance(program, str) else program

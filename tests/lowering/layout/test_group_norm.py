@@ -2,7 +2,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.convolutions import channels_last
-from helpers.support import DEVICE, assert_within_contract, compiled, f16, f32, launches, meta
+from helpers.support import (
+    DEVICE,
+    assert_within_contract,
+    compiled,
+    f16,
+    f32,
+    forced,
+    launches,
+    meta,
+    rewrites,
+)
 
 from inductor_ext import config, testing
 from inductor_ext.lowering.layout import group_norm
@@ -11,7 +21,7 @@ from inductor_ext.lowering.layout import group_norm
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda node: True)
+    monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda *_: True)
 
 
 def normalised(x, *affine):
@@ -29,6 +39,7 @@ def random(*shape, dtype=f16):
         ((2, 12, 30, 20), 2),
         ((2, 8, 3, 300), 1),
         ((1, 8, 7, 9), 0),
+        ((1, 4, 2, group_norm._LONGEST_RUN), 0),
     ],
 )
 def test_a_large_mean_and_an_outlier_cost_no_accuracy(shape, affine):
@@ -77,10 +88,12 @@ def test_a_large_tensor_takes_four_kernels_and_is_never_widened():
         (lambda x, w: normalised(x), channels_last(meta(16, 256, 64, 64))),
         (lambda x, w: (y := normalised(x), F.conv2d(y, w)), channels_last(meta(16, 256, 64, 64))),
     ],
-    ids=["small", "float32", "few pixels", "channels first", "returned", "also returned"],
+    ids=["small", "exact float32", "few pixels", "channels first", "returned", "also returned"],
 )
 @torch.no_grad()
-def test_what_could_be_slower_gets_stock_code(fn, x):
+def test_what_could_be_slower_gets_stock_code(fn, x, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
     def code():
         text = testing.generated_code(fn, x, channels_last(meta(256, 256, 3, 3, dtype=x.dtype)))
         return [line for line in text.splitlines() if line.lstrip().startswith("tmp")]
@@ -98,3 +111,37 @@ def test_a_convolution_that_inductor_turns_channels_last_counts_as_such():
 
     code = testing.generated_code(fn, meta(16, 256, 64, 64), meta(256, 256, 3, 3))
     assert ", 65536, 256, stream" in code  # runs of 256 pixels
+
+
+@pytest.mark.parametrize("form", ["autocast", "tf32", "dynamic"])
+@torch.no_grad()
+def test_other_dtypes_and_dynamic_sizes_get_it_too(form):
+    def fn(x, w):
+        with torch.autocast("cuda", f16, enabled=form == "autocast"):
+            return F.conv2d(normalised(F.conv2d(x, w, padding=1).float() if form == "autocast" else x), w)
+
+    dtype = f16 if form == "dynamic" else f32
+    x, w = channels_last(meta(16, 256, 64, 72, dtype=dtype)), meta(256, 256, 3, 3, dtype=dtype)
+    if form == "dynamic":
+        torch._dynamo.mark_dynamic(x, [0, 2, 3])
+    with rewrites() as rows:
+        testing.generated_code(fn, x, w)
+    assert "group_norm" in [row.winner for row in rows]
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("dtype", [f16, f32])
+@torch.no_grad()
+def test_one_compile_serves_every_size(dtype):
+    fn, affine = torch.compile(normalised, fullgraph=True), [random(8, dtype=dtype) for _ in range(2)]
+    first, *others = (
+        channels_last(random(images, 8, height, width, dtype=dtype) + 10)
+        for images, height, width in [(2, 6, 40), (3, 7, 5), (2, 2, 301)]
+    )
+    torch._dynamo.mark_dynamic(first, [0, 2, 3])
+    with forced(), rewrites() as rows:
+        assert_within_contract(normalised, (first, *affine), fn(first, *affine))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for x in others:
+                assert_within_contract(normalised, (x, *affine), fn(x, *affine))
+    assert [row.winner for row in rows] == ["group_norm"]
