@@ -4,6 +4,7 @@ They run from the least that the graph's guards allow up to where the GPU is ful
 choices no longer changes.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -50,12 +51,17 @@ def allowed(values: Values) -> bool:
     asserted = itertools.chain.from_iterable(shapes.deferred_runtime_asserts.values())
     conditions = (plain(guard.expr) for guard in itertools.chain(shapes.guards, asserted))
     with assuming(values):
-        return all(_holds(condition) for condition in conditions if condition.free_symbols & values.keys())
+        return all(
+            _holds(condition, frozenset((symbol, hint(symbol)) for symbol in symbols))
+            for condition in conditions
+            if (symbols := condition.free_symbols) & values.keys()
+        )
 
 
-def _holds(condition: sympy.Basic) -> bool:
+@functools.lru_cache(4096)  # the layers of a net try the same sizes against the same guards
+def _holds(condition: sympy.Basic, values: frozenset[tuple[sympy.Symbol, int]]) -> bool:
     try:
-        return condition.xreplace({s: sympy.Integer(hint(s)) for s in condition.free_symbols}) is sympy.true
+        return condition.xreplace({symbol: sympy.Integer(value) for symbol, value in values}) is sympy.true
     except (ArithmeticError, ValueError):
         return False
 
