@@ -110,6 +110,7 @@ class Tuner(abc.ABC):
             raise next(iter(self._errors.values()))
         reasons = {name: f"{DID_NOT_BUILD}: {_failure.describe(e)}" for name, e in self._errors.items()}
         for name, reason in reasons.items():
-            if "OutOfResources" not in reason:  # some choices are expected not to fit
+            # Some choices are expected not to fit. Each of the two launchers has its own error type for that.
+            if "out of resource" not in reason:
                 _failure.warn(self._errors[name], "building a kernel")
         return reasons

@@ -23,6 +23,7 @@ from inductor_ext import config, testing
 from inductor_ext.autotune import install, tuning
 from inductor_ext.autotune.benchmark import inputs, request
 from inductor_ext.autotune.benchmark.timer import Timing
+from inductor_ext.autotune.group_tuner import GroupTuner
 from inductor_ext.codegen.inductor_kernels import hints, memory_planning, pdl
 from inductor_ext.fusion import pending, planner, schedule
 from inductor_ext.lowering.kernel import common
@@ -78,6 +79,19 @@ def test_a_kernel_that_cannot_build_drops_out(clock, monkeypatch, broken, surviv
     if not survivors:
         with pytest.raises(InductorError):
             clock.run(mode="force")
+
+
+@pytest.mark.parametrize("kind", ["OutOfResources", "OutOfMemoryError"])
+@pytest.mark.filterwarnings("error:inductor_ext")
+def test_a_kernel_that_does_not_fit_drops_out_without_a_warning(clock, monkeypatch, kind):
+    def build_or_fail(tuner, name, build=GroupTuner.build):
+        if name.startswith("tensor_core 64"):
+            raise RuntimeError(f"No valid triton configs. {kind}: out of resource: {name} Required: 417792")
+        return build(tuner, name)
+
+    monkeypatch.setattr(GroupTuner, "build", build_or_fail)
+    (decision,) = clock.run()
+    assert decision.ours and "out of resource" in decision.refusals["tensor_core 64x64x64"]
 
 
 @pytest.mark.parametrize(
