@@ -1,7 +1,7 @@
 """A region of a graph that can be computed in several ways, as the tuner takes it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,11 @@ class Candidate:
     """Takes the region's inputs, and gives its result."""
     is_lowering: bool = False
     """Whether `function` works on Inductor's IR, and not on tensors."""
+    layouts: Mapping[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """Fake tensors for the inputs that it gets in another layout than stock does, by position.
+
+    The kernel that makes such an input can store it so at no cost, and no copy is timed. Not for a lowering.
+    """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from .benchmark.inputs import Block, Buffers, View, random_normal
 from .benchmark.standalone import Operand
 from .benchmark.timer import Timing
 from .outcome import Outcome
-from .region import Region
+from .region import Candidate, Region
 from .selector import Program
 from .task import reason_for
 from .tuner import Tuner
@@ -84,6 +84,15 @@ def _recall_or_tune(tuner: "RegionTuner") -> Outcome:
     return outcome
 
 
+def _operands_of(candidate: Candidate, stocks: Sequence[Operand]) -> list[Operand]:
+    own = {position: Operand.like(example) for position, example in candidate.layouts.items()}
+    return [own.get(position) or operand for position, operand in enumerate(stocks)]
+
+
+def _laid_out(x: torch.Tensor, operand: Operand) -> torch.Tensor:
+    return x if x.stride() == operand.stride else x.new_empty_strided(operand.size, operand.stride).copy_(x)
+
+
 class RegionTuner(Tuner):
     """Compiles stock's code and each candidate as a graph of its own. Works inside `standalone.isolated`."""
 
@@ -93,33 +102,34 @@ class RegionTuner(Tuner):
         choices = selector.preprocess(
             [Program(name, nodes, nodes[0].layout, _optimisations.REGIONS[name]) for name in self._candidates]
         )
-        layouts = [(x.size, x.stride, x.dtype) for x in operands]
+        self._operands = {_STOCK: operands} | {c.name: _operands_of(c, operands) for c in region.candidates}
+        layouts = [[(x.size, x.stride, x.dtype) for x in its] for its in self._operands.values()]
         names, device = [choice.name for choice in choices], Device.of(operands[0].device)
         key = cache.key(names, layouts, region.arguments, region.limit, device)
         super().__init__(
             _describe.op(region.node), key, [Program(_STOCK, nodes, nodes[0].layout, "baseline")], choices
         )
-        self._region, self._operands = region, operands
+        self._region = region
         self._functions: dict[str, Callable[..., torch.Tensor]] = {}
 
     @functools.cached_property
     def _stocks_graph(self) -> GraphModule:
-        return standalone.trace(self._region.stock, self._operands)
+        return standalone.trace(self._region.stock, self._operands[_STOCK])
 
     @functools.cached_property
-    def _inputs(self) -> list[torch.Tensor]:
-        """Random tensors. The user's tensors and random state are not touched."""
-        operands = {f"input{i}": operand for i, operand in enumerate(self._operands)}
+    def _inputs(self) -> dict[str, list[torch.Tensor]]:
+        """Random tensors, by side. The user's tensors and random state are not touched."""
+        operands = {f"input{i}": operand for i, operand in enumerate(self._operands[_STOCK])}
         blocks = {
             name: Block(x.layout.storage_size(), x.dtype, str(x.device)) for name, x in operands.items()
         }
         buffers = Buffers(blocks, random_normal(1), positive=())
         inputs = [buffers.view(View(name, x.size, x.stride, 0)) for name, x in operands.items()]
         self._region.prepare(*inputs)
-        return inputs
+        return {name: list(map(_laid_out, inputs, its)) for name, its in self._operands.items()}
 
     def run(self) -> Outcome:
-        device = self._operands[0].device
+        device = self._operands[_STOCK][0].device
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             code = standalone.generate(self._stocks_graph)
             self._builds(next(iter(self.choices)))  # while stock's kernels compile
@@ -132,12 +142,12 @@ class RegionTuner(Tuner):
             if candidate.is_lowering:
                 graph = standalone.of_lowering(candidate.function, like=self._stocks_graph)
             else:
-                graph = standalone.trace(candidate.function, self._operands)
+                graph = standalone.trace(candidate.function, self._operands[name])
             self._functions[name] = standalone.load(standalone.generate(graph))
         return True
 
     def _launch(self, name: str) -> Callable[[], torch.Tensor]:
-        return functools.partial(self._functions[name], *self._inputs)
+        return functools.partial(self._functions[name], *self._inputs[name])
 
     def time(self, names: Sequence[str]) -> dict[str, Timing]:
         return timer.measure({name: [self._launch(name)] for name in (_STOCK, *names)}, None, _ROUNDS)

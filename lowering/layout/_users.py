@@ -1,4 +1,4 @@
-"""Looks at the graph round the node that is being lowered."""
+"""Looks at the producers and the users of the node that is being lowered."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ def consumers(node: Node) -> Iterator[Node]:
 
 
 def is_computed(node: Node) -> bool:
-    """Whether the graph computes the tensor, which is then no input of it, nor a view of one."""
+    """Whether an op of the graph makes the tensor. False for an input or a constant, or a view of one."""
     return is_computed(node.args[0]) if getattr(node.target, "is_view", False) else node.op == "call_function"
 
 

@@ -1,4 +1,4 @@
-"""3-D convolutions run with their channels last, as Inductor has only 2-D ones do.
+"""Runs 3-D convolutions with their channels last. Inductor does that only for 2-D ones.
 
 Otherwise cuDNN transposes each operand and each result. Inductor gives the pointwise code between two
 convolutions the layout of what it reads, and restores the strides of the graph's results.
@@ -26,7 +26,7 @@ _OP = torch.ops.aten.convolution.default
 _LAST = torch.channels_last_3d
 _MAX_POOLS = torch.ops.aten.max_pool3d_with_indices.default, inductor_prims._low_memory_max_pool_with_offsets
 _LARGE_WINDOW = 25  # pixels, from which Inductor does not unroll a max pool
-_TF32 = 2.0**-11  # its rounding. Only one of cuDNN's two kernels may use it.
+_TF32_ROUNDING = 2.0**-11  # cuDNN may use TF32 in one layout and exact float32 in the other
 
 
 def operands(x: ir.TensorBox, weight: ir.TensorBox, geometry: Geometry) -> tuple[Any, Any]:
@@ -70,40 +70,33 @@ def _reduces_over_pixels(graph: Graph) -> bool:
 
 
 def _is_channels_last(operand: Operand) -> bool:
+    """At the first call's sizes, so that it adds no guard. A single pixel fits both layouts: False."""
     return operand.stride[1] == 1 < min(operand.size[1], math.prod(operand.size[2:]))
 
 
 def _region(node: Node, geometry: Geometry) -> Region:
     """The convolution as it is, against that with its channels last, with the copies that this takes.
 
-    The weight takes one, and so do an input and a result of the graph. The graph's own kernels read and store
-    either layout, so for an `x` that they compute, the candidate gets a last input: `x`, already transposed.
+    The weight is copied. So is `x` if it is an input of the graph, and the result if the graph returns it.
+    The graph's own kernels read and store either layout at no cost.
     """
     x, weight = (operand.meta["val"] for operand in node.args[:2])
-    is_computed = _users.is_computed(node.args[0])
+    layouts = {0: _users.example_in(_LAST, x)} if _users.is_computed(node.args[0]) else {}
     is_returned = any(user.op == "output" for user in _users.consumers(node))
     steps = geometry.stride, geometry.padding, geometry.dilation
-    convolve = functools.partial(_convolve, (*steps, geometry.transposed, geometry.output_padding, 1))
 
-    def channels_last(x: torch.Tensor, weight: torch.Tensor, *transposed: torch.Tensor) -> torch.Tensor:
-        x = transposed[0] if transposed else x
+    def convolve(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return _OP(x, weight, None, *steps, geometry.transposed, geometry.output_padding, 1)
+
+    def channels_last(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         result = convolve(x.contiguous(memory_format=_LAST), weight.contiguous(memory_format=_LAST))
         return result.contiguous() if is_returned else result
 
-    def prepare(x: torch.Tensor, weight: torch.Tensor, *transposed: torch.Tensor) -> None:
-        for copy in transposed:
-            copy.copy_(x)
-
     return Region(
         node,
-        [x, weight, *[_users.example_in(_LAST, x)] * is_computed],
-        lambda x, weight, *_: convolve(x, weight),
-        [Candidate("conv3d", channels_last)],
+        [x, weight],
+        convolve,
+        [Candidate("conv3d", channels_last, layouts=layouts)],
         arguments=(geometry, is_returned),
-        prepare=prepare,
-        agrees=functools.partial(close, rounding=_TF32),
+        agrees=functools.partial(close, rounding=_TF32_ROUNDING),
     )
-
-
-def _convolve(options: tuple[Any, ...], x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return _OP(x, weight, None, *options)

@@ -34,8 +34,8 @@ _OP = torch.ops.aten.upsample_bilinear2d
 _LARGE = 1 << 22  # elements of the result. A smaller one gains nothing, and stock's form may save a launch.
 _STEEP = 4  # times as many rows, from which it pays to store the widened rows first
 _TWO_KERNELS = 1 << 25  # elements of the result. With fewer, a launch more costs what it gains.
-# Times stock's time alone. In a graph, stock's kernel also runs the code before it for each neighbour. In
-# SegFormer on an H200 it takes 148 us so, and 61 us alone.
+# How much slower than stock ours may be alone. Inside a graph, stock's kernel repeats the code before it for
+# each of the four neighbours: on an H200 it takes 148 us in SegFormer, and 61 us alone.
 _LIMIT = 1.1
 _VECTOR = 8  # channels
 _POINT = 15  # bits of a digit after it, and of a side

@@ -165,6 +165,16 @@ def test_a_resize_may_be_a_little_slower_alone_if_stock_would_repeat_the_code_be
     assert row.ours == ours
 
 
+@pytest.mark.parametrize(("before", "copies"), [(torch.relu, 1), (lambda x: x, 2)])
+def test_a_volume_is_timed_with_a_copy_only_if_it_is_an_input(run, monkeypatch, before, copies):
+    fn, *args = PROGRAMS["conv3d"]()
+    graphs, generate = [], standalone.generate
+    monkeypatch.setattr(standalone, "generate", lambda graph: generate(graphs.append(graph) or graph))
+    with inductor_config.patch(force_disable_caches=True):
+        (row,), _ = run((lambda x, w: fn(before(x), w), *args))
+    assert (row.winner, [graph.code.count("aten.clone") for graph in graphs]) == ("conv3d", [0, copies])
+
+
 def twice(q):
     return sdpa(y := sdpa(q, q, q, causal(q)).contiguous(), y, y, causal(q))
 

@@ -82,7 +82,7 @@ def trying(node: Node, watch: Callable[[Any, Sequence[Any], dict[str, Any]], Non
 
 
 def is_pointwise(node: Node) -> bool:
-    """Whether it computes a new tensor element by element. A copy or a cast counts, unless it is skipped."""
+    """Whether the node makes a new tensor element by element, copies and casts included."""
     if node.op != "call_method" and node.target not in _ARITHMETIC:
         return False
     ops: list[Any] = []

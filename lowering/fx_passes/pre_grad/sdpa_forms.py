@@ -52,19 +52,9 @@ def region(
     values = [*(call | before.arguments).values(), *after.arguments.values()]
     sources = list(dict.fromkeys(value for value in values if isinstance(value, Node)))
     dtype, cast = example(node).dtype, _graph.is_under_autocast(node)
-    examples = list(map(example, sources))
-    # Where reordering costs no copy, the candidate gets a last input: the query, already reordered.
-    is_free = after.reorders_query and _is_stored_in_any_order(call["query"], values)
-    if is_free:
-        with _graph.trying(node, lambda *_: None):
-            examples.append(laid_out(_graph.stand_ins(call["query"]), BY_TOKEN))
 
     def attend(change: Change, *inputs: torch.Tensor) -> torch.Tensor:
-        tensors = dict(
-            torch.fx.map_arg(call | change.arguments, dict(zip(sources, inputs, strict=False)).get)
-        )
-        if is_free and change.reorders_query:
-            tensors["query"] = inputs[-1]
+        tensors = dict(torch.fx.map_arg(call | change.arguments, dict(zip(sources, inputs, strict=True)).get))
         tensors |= change.operands(call, tensors, dtype)
         if cast:
             tensors = tree_map_only(
@@ -73,12 +63,16 @@ def region(
         return laid_out(F.scaled_dot_product_attention(**tensors), order)
 
     def prepare(*inputs: torch.Tensor) -> None:
-        tensors = dict(zip(sources, inputs, strict=False))
-        if is_free:
-            inputs[-1].copy_(tensors[call["query"]])
+        tensors = dict(zip(sources, inputs, strict=True))
         old, new = (tensors.get((call | change.arguments).get("attn_mask")) for change in (before, after))
         if old is not None:
             masks.fill_alike(old, new, causal=bool(after.arguments.get("is_causal")))
+
+    query, layouts = call["query"], {}
+    # Inductor fuses the query's copy into pointwise code that makes the query for this one argument.
+    if after.reorders_query and len(query.users) == 1 == values.count(query) and _graph.is_pointwise(query):
+        with _graph.trying(node, lambda *_: None):
+            layouts[sources.index(query)] = laid_out(_graph.stand_ins(query), BY_TOKEN)
 
     cuda = torch.backends.cuda
     kernels = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
@@ -88,14 +82,9 @@ def region(
     ]
     return Region(
         node,
-        examples,
+        list(map(example, sources)),
         functools.partial(attend, before),
-        [Candidate(name, functools.partial(attend, after))],
+        [Candidate(name, functools.partial(attend, after), layouts=layouts)],
         arguments=(forms, order, cast, dtype, kernels, torch._C._get_sdp_priority_order()),
         prepare=prepare,
     )
-
-
-def _is_stored_in_any_order(query: Node, arguments: Sequence[Any]) -> bool:
-    """Whether pointwise code makes the query for this one argument. Inductor fuses a copy into such code."""
-    return len(query.users) == 1 == arguments.count(query) and _graph.is_pointwise(query)

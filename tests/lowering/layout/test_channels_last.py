@@ -52,6 +52,17 @@ def test_dynamic_sizes_keep_channels_last_and_cat_and_recompile_no_more_than_sto
     )
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_autocast_and_odd_strides_get_it_too(rank):
+    def fn(x, w):
+        with torch.autocast("cuda", f16):
+            return (F.conv2d if rank == 2 else F.conv3d)(x, w).relu()
+
+    x = meta(4, 65, *[41] * rank, dtype=f32)[:, 1:, ::2, 3:]
+    names, _ = applied(fn, any_size(x), meta(64, 64, *[3] * rank, dtype=f32))
+    assert names == ["channels_last", "conv3d"][: rank - 1]
+
+
 @pytest.mark.parametrize("case", ["static", "exact float32", "grouped", "switched off"])
 def test_stocks_own_reasons_stand(case, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
