@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ]
     if options.suite is not None:
         runs += [run for family in options.suite or suite.FAMILIES for run in suite.FAMILIES[family]]
-    names = [] if options.jobs is None else options.jobs or list(jobs.JOBS)
+    names = [] if options.jobs is None else options.jobs or list(jobs.USUAL)
     rows = () if options.attention is None else options.attention or _ATTENTION
     names = [*names, *(row for row in rows if row in suite.ATTENTION_JOBS)]
     trained = [(run, options.train) for run in runs]

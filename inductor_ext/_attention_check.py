@@ -71,6 +71,7 @@ class AttentionCheck:
 
 CHECKS = (
     AttentionCheck("attention", queries=100),
+    AttentionCheck("attention_persistent", queries=100),
     AttentionCheck("attention_short", queries=100),
     AttentionCheck("attention_decode", queries=2),
     AttentionCheck("attention_backward", queries=100),

@@ -23,6 +23,7 @@ REGIONS = {
     "separable_pool": "pools a large window along one axis at a time",
     "conv3d": "convolves a volume with its channels last",
     "attention": "attends with an online softmax, and skips the blocks that a mask hides",
+    "attention_persistent": "attends with warps that only load, and warpgroups that share their keys",
     "attention_short": "attends to a few keys with whole rows of scores on chip",
     "attention_decode": "shares the keys of a few queries among programs",
     "attention_backward": "makes the gradients of masked attention in a fixed order",

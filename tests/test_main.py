@@ -26,7 +26,8 @@ def test_it_prints_the_versions_and_checks_every_strategy():
                 rf"^{op} +{strategy.NAME}\b.* (ok|not supported: .*(sm_|Gluon).*)$", text, re.M
             ), text
     for strategy in (*attention.FORWARD, *attention.BACKWARD):
-        assert re.search(rf"^attention +{strategy.NAME} +ok$", text, re.M), text
+        in_gluon = "|not supported: .*" if strategy is attention.persistent else ""
+        assert re.search(rf"^attention +{strategy.NAME} +(ok{in_gluon})$", text, re.M), text
 
 
 def test_a_wrong_kernel_fails_it(monkeypatch, tmp_path, recwarn):

@@ -92,6 +92,7 @@ PROGRAMS = {
         HEADS,
     ),
     "attention": (sdpa, *[meta(2, 8, 512, 64)] * 3),
+    "attention_persistent": (sdpa, *[meta(2, 8, 512, 64)] * 3),
     "attention_short": (sdpa, HEADS, HEADS, HEADS),
     "attention_decode": (sdpa, meta(2, 8, 1, 64), *[meta(2, 8, 512, 64)] * 2),
     "attention_backward": (attention_gradients, HEADS, meta(2, 8, 64, dtype=f32)),

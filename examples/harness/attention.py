@@ -117,7 +117,9 @@ def workload(name: str, device: str = "cuda") -> Workload:
 
         return attend_by_one_kernel
 
-    gradient = torch.randn_like(q) if call.backward else None
+    # A compiled backward pass makes it contiguous. Eager's must match: torch 2.11 keeps one cuDNN plan for
+    # both whatever the gradient's strides, and the side that runs second would get wrong gradients.
+    gradient = q.new_empty(q.shape).normal_() if call.backward else None
     cache = (k, v) if call.cached_heads and not call.warm_cache else ()
     products = (7 if call.backward else 2) / (2 if call.causal else 1)
     return Workload(

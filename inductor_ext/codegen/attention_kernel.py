@@ -2,6 +2,7 @@
 
 A template sees the call's `Shape` as `p`, its operands and results as `tensors`, and the names of the biases
 among those as `biases`. `at(name, head, rows, columns)` gives the address of elements of one of them.
+For TMA, `described` and `corner` do the same.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ class AttentionKernel(ConfigKernel):
         widest = max(shape.queries, shape.keys, key=shape.hint)
         fits = TritonScheduling.can_use_32bit_indexing(widest + _OVERHANG, buffers)
         super().__init__(config, not fits, inputs, output, prefix_args=len(inputs))
-        self._register_extra_template_env_fns(self.at)
+        self._register_extra_template_env_fns(self.at, self.described, self.corner)
 
     def render_config(self) -> PartialRender:
         self.args.output(self.output_node.get_name())
@@ -65,3 +66,18 @@ class AttentionKernel(ConfigKernel):
             if index is not None:
                 terms.append(f"{index}" if stride == 1 else f"{index} * ({jinja.code(stride)})")
         return " + ".join([base, *terms])
+
+    def described(self, name: str) -> str:
+        """The first arguments of an operand's descriptor: its address, its sizes and its strides."""
+        matrices = self._tensors[name]
+        tensor = matrices.tensor
+        sizes, strides = zip(
+            *matrices.batch, *zip(tensor.size[-2:], tensor.stride[-2:], strict=True), strict=True
+        )
+        address = f"{self.args.input(tensor.buffer)} + ({jinja.code(tensor.offset)})"
+        return f"{address}, {jinja.code(list(sizes))}, {jinja.code(list(strides))}"
+
+    def corner(self, name: str, head: str, row: str, column: Any) -> str:
+        """The coordinates of a block in that descriptor."""
+        outer = [jinja.code(it).replace(_HEAD.name, head) for it in self._tensors[name].coordinates(_HEAD)]
+        return f"[{', '.join(f'gl.to_tensor({it}).to(gl.int32)' for it in (*outer, row, column))}]"

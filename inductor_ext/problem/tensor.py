@@ -42,7 +42,7 @@ _symbolic_ceil_div = functools.lru_cache(4096)(CeilDiv)  # it takes a polynomial
 
 def real_name(name: str) -> str:
     """The buffer whose memory `name` uses. An update in place has a name of its own, but no memory."""
-    return V.graph.scheduler.mutation_real_name.get(name, name)
+    return V.graph.scheduler.mutation_real_name.get(name, name) if V.graph.scheduler else name
 
 
 def equal(left: sympy.Expr, right: sympy.Expr) -> bool:

@@ -1,7 +1,7 @@
 """Kernels for attention. Each strategy is a module with a `NAME`, and `plans(shape)`, best first."""
 
-from . import backward, decode, flash, short
+from . import backward, decode, flash, persistent, short
 
 #: In the order in which they are expected to win, where several serve a shape.
-FORWARD = (decode, short, flash)
+FORWARD = (decode, persistent, short, flash)
 BACKWARD = (backward,)

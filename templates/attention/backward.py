@@ -15,7 +15,7 @@ from .problem import MaskForm, Plan, Shape, covered, fits, pieces
 NAME = "attention_backward"
 
 #: (rows of a program's own tile, rows of a step, warps, stages), best first.
-_TILES = [(128, 64, 8, 3), (64, 64, 4, 3), (128, 32, 8, 3), (64, 32, 4, 3), (64, 64, 4, 2), (32, 32, 4, 1)]
+_TILES = [(64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 4, 1)]
 
 
 def plans(shape: Shape) -> list[Plan]:

@@ -3,6 +3,9 @@
 The queries of the heads that share their keys are the rows of one tile. Several programs share the keys that
 the mask shows, which each finds for itself, so a cache that is mostly empty is mostly not read. Each stores
 its sums with their maximum and total weight, and a second kernel merges them in a fixed order.
+
+If there is a program for every step of keys, each just takes its own. The whole cache is then so small that
+reading it costs less than waiting for the mask.
 """
 
 import itertools
@@ -26,7 +29,7 @@ _MOST_QUERIES, _MOST_ROWS, _MOST_SPLITS = 16, 32, 64
 _SCAN = 2048  # keys of the mask that are read at once
 _WARPS = 4
 
-_PROGRAMS_PER_SM = (2, 1, 4)
+_PROGRAMS_PER_SM = (4, 2, 1, 8)
 _STEPS = ((64, 3), (128, 3), (32, 2))  # (keys, stages)
 
 
@@ -53,6 +56,7 @@ def plans(shape: Shape) -> list[Plan]:
             f"split {splits}" if splits.is_number else f"{per_sm} for each SM"
         )
         options = {"key_pieces": key_pieces, "value_pieces": value_pieces, "splits": splits, "pdl": pdl}
+        options["one_step"] = shape.keys.is_number and splits.is_number and bool(splits * keys >= shape.keys)
         config = Config(
             name,
             "attention/decode.py.jinja",

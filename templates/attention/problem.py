@@ -60,28 +60,54 @@ class Matrices:
     def heads_in_common(self) -> sympy.Expr:
         return heads_in_common(self.broadcasts)
 
+    @property
+    def batch(self) -> list[tuple[sympy.Expr, sympy.Expr]]:
+        """The sizes and strides of the tensor's other dimensions, merged where they can be."""
+        return _merged(self.tensor.size[:-2], self.tensor.stride[:-2])
+
     def start(self, head: sympy.Expr) -> sympy.Expr:
         """The offset of this head's matrix in the buffer."""
+        return self.tensor.offset + _offset(
+            self._number(head), self.tensor.size[:-2], self.tensor.stride[:-2]
+        )
+
+    def coordinates(self, head: sympy.Expr) -> list[sympy.Expr]:
+        """Of this head's matrix, along the dimensions of `batch`."""
+        return _coordinates(self._number(head), [size for size, _ in self.batch])
+
+    def _number(self, head: sympy.Expr) -> sympy.Expr:
         for broadcast in self.broadcasts:
             kept = [sympy.S.One if repeats else size for size, repeats in broadcast]
             steps = [0 if repeats else sympy.prod(kept[d + 1 :]) for d, (_, repeats) in enumerate(broadcast)]
             head = _offset(head, [size for size, _ in broadcast], steps)
-        return self.tensor.offset + _offset(head, self.tensor.size[:-2], self.tensor.stride[:-2])
+        return head
 
 
-def _offset(index: sympy.Expr, sizes: Sequence[sympy.Expr], strides: Sequence[sympy.Expr]) -> sympy.Expr:
-    """Of the element that comes at `index` when the last dimension runs fastest."""
+def _merged(
+    sizes: Sequence[sympy.Expr], strides: Sequence[sympy.Expr]
+) -> list[tuple[sympy.Expr, sympy.Expr]]:
     merged: list[tuple[sympy.Expr, sympy.Expr]] = []
     for size, stride in zip(sizes, strides, strict=True):
         if merged and merged[-1][1] == size * stride:
             merged[-1] = merged[-1][0] * size, stride
         elif size != 1:
             merged.append((size, stride))
-    offset, inner = sympy.S.Zero, sympy.S.One
-    for d, (size, stride) in reversed(list(enumerate(merged))):
-        offset += stride * (ModularIndexing(index, inner, size) if d else FloorDiv(index, inner))
-        inner *= size
-    return offset
+    return merged
+
+
+def _coordinates(index: sympy.Expr, sizes: Sequence[sympy.Expr]) -> list[sympy.Expr]:
+    """Of the element that comes at `index` when the last dimension runs fastest."""
+    inner = [sympy.sympify(sympy.prod(sizes[d + 1 :])) for d in range(len(sizes))]
+    return [
+        ModularIndexing(index, inner[d], size) if d else FloorDiv(index, inner[d])
+        for d, size in enumerate(sizes)
+    ]
+
+
+def _offset(index: sympy.Expr, sizes: Sequence[sympy.Expr], strides: Sequence[sympy.Expr]) -> sympy.Expr:
+    merged = _merged(sizes, strides)
+    places = _coordinates(index, [size for size, _ in merged])
+    return sympy.Add(*(place * stride for place, (_, stride) in zip(places, merged, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +131,8 @@ class Shape:
     """Whether query i sees only the keys up to i."""
     bias_bytes: int
     """For each score, of the biases that differ from query to query."""
+    rows_are_aligned: bool
+    """Whether the rows of Q, K and V are contiguous, and known to start at multiples of 16 bytes."""
     needs_logsumexp: bool
     without_keys: float
     """The result for a query that sees no key: 0 in SDPA, and NaN after a plain softmax."""
@@ -137,6 +165,8 @@ class Plan:
     name: str
     kernels: tuple[Config, ...]
     mask_form: MaskForm
+    needs_tma: bool = False
+    """Whether TMA reads Q, K and V."""
 
 
 def pieces(size: int, most: int = 2) -> list[tuple[int, int]]:

@@ -44,9 +44,10 @@ def test_boolean_masks(kind):
     check(grouped, *operands(200, 330, batch=2, count=1), mask(kind, 200, 330, 2), only=FLASH)
 
 
-@pytest.mark.parametrize("only", ["attention 64x128", "attention 128x128 w8 s3"])
-def test_an_additive_mask_with_wider_steps(only):
-    check(grouped, *operands(150, 330, count=2), added(mask("causal", 150, 330)), only=only)
+@pytest.mark.parametrize("form", [lambda seen: seen, added])
+def test_a_mask_with_wider_steps(form):
+    args = *operands(150, 330, size=72, count=1), form(mask("causal", 150, 330))
+    check(grouped, *args, only="attention 128x128 w8 s3")
 
 
 @pytest.mark.parametrize("form", [lambda seen: seen, added])
@@ -85,8 +86,9 @@ def test_a_query_that_sees_no_key_gets_what_the_math_backend_gives(only, queries
 @pytest.mark.parametrize(("only", "queries"), [(FLASH, 64), (DECODE, 1)])
 @pytest.mark.parametrize("form", [lambda seen: seen, added])
 def test_hidden_blocks_are_not_read(only, queries, form):
-    q, k, v = operands(queries, 400)
-    seen = (torch.arange(400, device=DEVICE) // 64 == 2).view(1, 1, 1, -1)
+    keys = 400 if DEVICE == "cpu" else 8400  # more than a decoding kernel's programs take in one step
+    q, k, v = operands(queries, keys)
+    seen = (torch.arange(keys, device=DEVICE) // 64 == 2).view(1, 1, 1, -1)
     wanted = sdpa(q.double(), k.double(), v.double(), seen).half()
     k, v = (x.masked_fill(~seen.mT, NAN) for x in (k, v))
     with as_on_a_gpu(), forced(only):

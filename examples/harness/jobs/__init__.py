@@ -11,11 +11,14 @@ import torch
 from . import diffusion, language, small_models
 from .common import DEVICE, Options, Run
 
-__all__ = ["DEVICE", "JOBS", "NOT_FREEZABLE", "Run", "build"]
+__all__ = ["DEVICE", "JOBS", "NOT_FREEZABLE", "USUAL", "Run", "build"]
 
 JOBS: dict[str, Callable[[Options], Run]] = {
     job.__name__: job for module in (language, diffusion, small_models) for job in module.JOBS
 }
+
+#: Those that run unless some are named. The one left out is only there for a comparison.
+USUAL = tuple(name for name in JOBS if name != "vae_static_size")
 
 #: Inductor's freezing is for inference.
 NOT_FREEZABLE = ("finetune", "lora")

@@ -67,6 +67,11 @@ def vae_second_size(options: Options) -> Run:
     )
 
 
+def vae_static_size(options: Options) -> Run:
+    """The work of `vae_second_size` with no first size, so that its sizes stay static."""
+    return infer(compiled(decoder(), options), rand(torch.bfloat16, 1, 16, size(104, 5), size(152, 6)))
+
+
 def flux(options: Options) -> Run:
     library = importlib.import_module("diffusers")
     model = (
@@ -106,6 +111,7 @@ JOBS = (
     sdxl,
     vae,
     vae_second_size,
+    vae_static_size,
     flux,
     wan,
 )

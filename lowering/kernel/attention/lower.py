@@ -16,13 +16,16 @@ from torch.utils._pytree import tree_map_only
 
 from inductor_ext.codegen.attention_kernel import AttentionKernel
 from inductor_ext.codegen.inductor_kernels import pdl
-from inductor_ext.problem.tensor import Tensor
+from inductor_ext.problem.tensor import Tensor, ceil_div
 from inductor_ext.templates.attention import decode
 from inductor_ext.templates.attention.problem import MaskForm, Matrices, Plan
 from inductor_ext.templates.base import Config
 
 from . import masks
 from .call import Call, Source
+
+_READ_BY_TMA = ("query", "key", "value")
+_MOST_TMA_DIMENSIONS = 5
 
 #: For each graph, what has been made of each mask and bias. Its layers share them.
 _forms: "weakref.WeakKeyDictionary[Any, dict[object, list[ir.TensorBox]]]" = weakref.WeakKeyDictionary()
@@ -51,9 +54,11 @@ def lower(
     kernels = _Kernels(call, plan, inputs, same or {})
     first, *rest = plan.kernels
     if call.is_backward:
-        kernels.plan_for("mean", [call.shape.heads, call.shape.queries, 1])
-        kernels.launch(first, "grad_query", ["mean", *{"grad_bias"} & call.results.keys()])
-        kernels.launch(rest[0], "grad_key", ["grad_value"], without=["output", "grad_query", "grad_bias"])
+        tile = first.constants["BLOCK_M"]
+        kernels.plan_for("by_query", [call.shape.heads, 2, ceil_div(call.shape.queries, tile) * tile])
+        kernels.launch(first, "grad_query", ["by_query", *{"grad_bias"} & call.results.keys()])
+        unread = ["output", "logsumexp", "grad_query", "grad_bias"]
+        kernels.launch(rest[0], "grad_key", ["grad_value"], without=unread)
     elif rest:
         rows, columns = call.shape.queries * first.options["splits"], call.shape.value_size
         kernels.plan_for("partial", [call.shape.heads, rows, columns + decode.EXTRA_COLUMNS])
@@ -86,7 +91,11 @@ class _Kernels:
             x = values[source.node]
             x = stock.unsqueeze(x, -1) if name == "logsumexp" and len(x.get_size()) == 3 else x
             x.realize()
-            self._add(name, _as_matrices(x, source), source)
+            x = _as_matrices(x, source)
+            self._add(name, x, source)
+            if plan.needs_tma and name in _READ_BY_TMA and not _tma_can_read(self.made[name][1]):
+                # Inductor has laid it out otherwise than the graph says.
+                self._add(name, ir.ExternKernel.require_contiguous(stock.clone(x)), source)
         for number, term in enumerate(call.terms):
             is_mask = term is call.mask and plan.mask_form is not MaskForm.ADDED
             first = dataclasses.replace(term, node=same.get(term.node, term.node))
@@ -136,6 +145,13 @@ class _Kernels:
     def result(self, name: str) -> ir.TensorBox:
         order = self._call.results[name].order
         return stock.permute(self._results[name], [order.index(d) for d in range(len(order))])
+
+
+def _tma_can_read(matrices: Matrices) -> bool:
+    tensor = matrices.tensor
+    strides = [*(stride for _, stride in matrices.batch), tensor.stride[-2]]
+    fits = len(strides) < _MOST_TMA_DIMENSIONS and 0 not in strides and tensor.stride[-1] == 1
+    return fits and not tensor.why_not_described(strides)
 
 
 def _as_matrices(x: ir.TensorBox, source: Source) -> ir.TensorBox:

@@ -390,7 +390,8 @@ def test_gradients_under_autocast_and_checkpointing():
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda q, k, v, seen: (q, k[..., :8], v, seen),
+        # On a GPU, stock's cuDNN op ends the process.
+        pytest.param(lambda q, k, v, seen: (q, k[..., :8], v, seen), marks=pytest.mark.interpreter),
         lambda q, k, v, seen: (q, k.float(), v, seen),
         lambda q, k, v, seen: (q, k, v, seen[..., :5]),
         lambda q, k, v, seen: (q, k, v, seen.int()),

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext._failure import Unsupported
 from inductor_ext.lowering.kernel.attention.call import Call, Result, Source
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.tensor import TMA_ALIGNMENT
 from inductor_ext.templates.attention.problem import Shape, heads_in_common
 
 from . import sources
@@ -87,6 +89,7 @@ def assemble(
         bias_bytes=sum(
             max(it.example.itemsize, 2) for it in terms if _matrix(it)[0] != 1 and not _is_bits(it, mask)
         ),
+        rows_are_aligned=all(map(_has_aligned_rows, (query, key, value))),
         needs_logsumexp="logsumexp" in results,
         without_keys=without_keys,
         hints=_hints([*operands.values(), *terms], node),
@@ -102,6 +105,15 @@ def _matrix(source: Source) -> tuple[sympy.Expr, sympy.Expr]:
     own = (sympy.S.One if d in source.repeated else size for d, size in enumerate(sizes(source.node)))
     rows, columns = (sympy.S.One, sympy.S.One, *own)[-2:]
     return (columns, rows) if source.transposed else (rows, columns)
+
+
+def _has_aligned_rows(source: Source) -> bool:
+    example = source.example
+    strides = list(example.stride())
+    along_a_row = strides.pop(-2 if source.transposed else -1)
+    steps = (example.storage_offset(), *strides)
+    unit = TMA_ALIGNMENT // example.itemsize
+    return expression(along_a_row) == 1 and all(statically_known_true(step % unit == 0) for step in steps)
 
 
 def _require_dtypes(operands: Sequence[Source], terms: Sequence[Source], output: Result) -> None:

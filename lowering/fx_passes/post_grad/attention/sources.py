@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._failure import Unsupported
 from inductor_ext.lowering.kernel.attention.call import Source
@@ -100,6 +101,15 @@ def broadcast(source: Source, operand: Node) -> Source:
     return dataclasses.replace(source, node=operand, broadcasts=source.broadcasts + steps)
 
 
+def _before_repeating(source: Source, tile: Node) -> Source:
+    """Goes on from the source's node to the tensor of which it has several copies along its batch."""
+    outer, inner = sizes(source.node)[:-2], sizes(tile)[:-2]
+    inner = (sympy.S.One,) * (len(outer) - len(inner)) + inner
+    halves = [((FloorDiv(size, own), True), (own, False)) for size, own in zip(outer, inner, strict=True)]
+    step = tuple(half for both in halves for half in both if half[0] != 1)
+    return dataclasses.replace(source, node=tile, broadcasts=(*source.broadcasts, step))
+
+
 def follow(source: Source, scales: bool = False, spreads: bool = False) -> Source:
     """The earliest tensor from which the same matrices can be read.
 
@@ -111,6 +121,8 @@ def follow(source: Source, scales: bool = False, spreads: bool = False) -> Sourc
         earlier = dataclasses.replace(source, node=first)
     elif node.target is aten.expand.default and (spreads or sizes(node)[-2:] == sizes(first)[-2:]):
         earlier = broadcast(source, first)
+    elif node.target is aten.repeat.default and sizes(node)[-2:] == sizes(first)[-2:]:
+        earlier = _before_repeating(source, first)
     elif node.target is aten.permute.default and _swaps_the_last_two(node.args[1]):
         earlier = dataclasses.replace(source, node=first, transposed=not source.transposed)
     elif unpadded := _before_padding(node):
