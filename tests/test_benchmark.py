@@ -46,6 +46,19 @@ def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(tmp
     assert (stored["commit"], sorted(stored["failures"])) == ("abc", ["crashes", "hangs"])
 
 
+@pytest.mark.slow
+def test_at_the_deadline_the_tasks_that_have_compiled_are_timed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    started = tmp_path / "started"
+    both = {
+        "waits": functools.partial(tasks.waits_for_the_machine, started),
+        "hangs": functools.partial(tasks.hangs, started),
+    }
+    record = benchmark.run_tasks(both, CONDITIONS, options("--processes", 2, "--deadline", 15))
+    assert [it["task"] for it in record["results"]] == ["waits"]
+    assert record["failures"] == {"hangs": "it was still compiling at the deadline"}
+
+
 def test_figures_of_another_commit_are_neither_resumed_nor_lost(tmp_path):
     (file := tmp_path / "figures.json").write_text(text := json.dumps({**CONDITIONS, "commit": "old"}))
     with pytest.raises(SystemExit, match="its commit is old, and now that is abc"):

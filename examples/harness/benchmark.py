@@ -47,6 +47,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="give up a workload after so long, not counting its waits for others (default 1800)",
     )
+    options.add_argument(
+        "--deadline",
+        type=positive,
+        metavar="SECONDS",
+        help="give up the workloads that are still compiling after so long, and time the rest",
+    )
     options.add_argument("--report", action="store_true", help="print what was chosen")
     options.add_argument("--profile", action="store_true", help="split the time by kernel")
     options.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
@@ -132,7 +138,7 @@ def run_tasks(
     done = {result["task"] for result in record["results"]}
     left = {label: task for label, task in tasks.items() if label not in done}
     beside = {"processes": min(options.processes, len(left))}  # compile times depend on it
-    for label, ending in runner.run(left, options.processes, options.timeout):
+    for label, ending in runner.run(left, options.processes, options.timeout, options.deadline):
         if ending.failure:
             record["failures"][label] = ending.failure
             print(f"\n{label} failed: {ending.failure}", flush=True)

@@ -16,6 +16,7 @@ from torch._dynamo import pgo
 import inductor_ext
 from inductor_ext._compare import limits, timing
 from inductor_ext._compare.contents import tensors
+from inductor_ext.autotune import stopwatch
 from inductor_ext.autotune.benchmark.verify import FLOAT32_NOISE
 
 from . import breakdown, jobs, measure, turns
@@ -32,7 +33,7 @@ def _sides(options: argparse.Namespace, can_freeze: bool) -> list[str]:
 
 
 def _progress(name: str, step: str) -> None:
-    print(f"{name}: {step}", file=sys.stderr, flush=True)
+    print(f"{time.strftime('%X')} {name}: {step}", file=sys.stderr, flush=True)
 
 
 def _start_up(caches: Path) -> None:
@@ -90,19 +91,18 @@ def workload(make: Callable[[], Workload], caches: Path, options: argparse.Names
 
 
 def job(name: str, caches: Path, options: argparse.Namespace) -> dict[str, Any]:
-    """GPU time is that during which some kernel runs, and errors are against eager."""
+    """GPU time is that during which some kernel runs, and errors are against eager, which is not timed."""
     runs, figures = {}, {}
     # The sides share the library's functions, and each compiles them.
     with turns.compiling(), torch._dynamo.config.patch(recompile_limit=64):
         _start_up(caches)
-        for side in _sides(options, can_freeze=name not in jobs.NOT_FREEZABLE):
+        eager = _eagers_result(name)
+        for side in _sides(options, can_freeze=name not in jobs.NOT_FREEZABLE)[1:]:
             _progress(name, side)
             pgo.reset_code_state()  # or the sizes that one side has seen would be dynamic for the next
-            runs[side] = jobs.build(name, None if side == "eager" else measure.options(side))
-            with _in_turn_if_eager(side), measure.compiling(side, caches):
+            runs[side] = jobs.build(name, measure.options(side))
+            with measure.compiling(side, caches):
                 result, seconds = _first_calls(runs[side])
-            if side == "eager":
-                eager, seconds = result, 0
             figures[side] = Figures(measure.error(result, eager), seconds, timing.peak_bytes(runs[side], ()))
         torch.cuda.empty_cache()
     with turns.alone(), torch.compiler.set_stance("fail_on_recompile"):
@@ -112,6 +112,13 @@ def job(name: str, caches: Path, options: argparse.Namespace) -> dict[str, Any]:
     # Stock may give eager's very bits, so one rounding is allowed besides.
     allowed = 2 * figures["default"].error + max(torch.finfo(eager.dtype).eps, FLOAT32_NOISE)
     return _result(name, figures, times, allowed) | {"flops": 0, "bytes": 0, "kinds": {}, "kernels": kernels}
+
+
+def _eagers_result(name: str) -> torch.Tensor:
+    _progress(name, "eager")
+    run = jobs.build(name, None)
+    with _in_turn_if_eager("eager"):
+        return run().clone()
 
 
 def _kernels(runs: Mapping[str, Callable[[], object]], options: argparse.Namespace) -> dict[str, Any]:
@@ -143,6 +150,7 @@ def _result(
         "wall_speedup": min(side.wall_us for side in stock) / ours.wall_us,
         "speedup_over_default": figures["default"].gpu_us / ours.gpu_us,
         "accurate": ours.error <= allowed_error,
+        "tuning_seconds": dict(stopwatch.SECONDS),
         "claimed_saving_us": report.saved_us,
         "decisions": list(map(dataclasses.asdict, report)),
         "rewrites": list(map(dataclasses.asdict, report.rewrites)),

@@ -8,6 +8,7 @@ import multiprocessing.connection
 import os
 import signal
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -31,31 +32,37 @@ class Ending:
     out_of_memory: bool = False
 
 
-def run(tasks: Mapping[str, Task], processes: int, seconds: float) -> Iterator[tuple[str, Ending]]:
+def run(
+    tasks: Mapping[str, Task], processes: int, seconds: float, deadline: float | None = None
+) -> Iterator[tuple[str, Ending]]:
     """Each task's label and ending, as they come. A task may take `seconds`, apart from its waits for others.
 
     Tasks start in batches of `processes`, since one that starts later would disturb the timing of the rest.
-    Those that run out of memory beside others are run again alone.
+    Those that run out of memory beside others are run again alone. One that is still compiling `deadline`
+    seconds after its batch has started is given up, so that the rest can be timed.
     """
     labels, again = list(tasks), []
     for start in range(0, len(labels), processes):
         batch = {label: tasks[label] for label in labels[start : start + processes]}
-        for label, ending in _side_by_side(batch, seconds):
+        for label, ending in _side_by_side(batch, seconds, deadline):
             if ending.out_of_memory and len(batch) > 1:
                 again.append(label)
             else:
                 yield label, ending
     for label in again:
-        yield from _side_by_side({label: tasks[label]}, seconds)
+        yield from _side_by_side({label: tasks[label]}, seconds, deadline)
 
 
-def _side_by_side(tasks: Mapping[str, Task], seconds: float) -> Iterator[tuple[str, Ending]]:
+def _side_by_side(
+    tasks: Mapping[str, Task], seconds: float, deadline: float | None
+) -> Iterator[tuple[str, Ending]]:
     context, running = multiprocessing.get_context("spawn"), {}
+    end = deadline and time.time() + deadline
     with tempfile.TemporaryDirectory() as folder:
         try:
             for number, (label, task) in enumerate(tasks.items()):
                 file = Path(folder, f"{number}.json")
-                process = context.Process(target=_work, args=(task, file, seconds, len(tasks)))
+                process = context.Process(target=_work, args=(task, file, seconds, end, len(tasks)))
                 process.start()
                 running[process.sentinel] = label, process, file
             while running:
@@ -74,13 +81,16 @@ def _ending(file: Path, status: int | None, seconds: float) -> Ending:
         return Ending(**json.loads(file.read_text()))
     if status == -signal.SIGALRM:
         return Ending(failure=f"it took longer than {seconds:g} s")
+    if status == -turns.TOO_LATE:
+        return Ending(failure="it was still compiling at the deadline")
     return Ending(failure=f"its process ended with status {status}")
 
 
-def _work(task: Task, file: Path, seconds: float, processes: int) -> None:
-    faulthandler.register(signal.SIGALRM, chain=True)  # shows where it was, then lets the signal end it
+def _work(task: Task, file: Path, seconds: float, end: float | None, processes: int) -> None:
+    for ending_signal in (signal.SIGALRM, turns.TOO_LATE):
+        faulthandler.register(ending_signal, chain=True)  # shows where it was, then lets the signal end it
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    turns.join()
+    turns.join(end)
     if processes > 1:  # a compile often waits for one kernel, so together they get twice the cores
         inductor_config.compile_threads = max(2, 2 * CORES // processes)
     try:

@@ -11,6 +11,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,12 +26,17 @@ from inductor_ext.autotune.region_tuner import RegionTuner
 T = TypeVar("T")
 
 _folder: Path | None = None  # of the locks. A process that runs alone needs none.
+_deadline: float | None = None
 _held = threading.local()
 
+#: Ends a process that is still compiling at its deadline.
+TOO_LATE = signal.SIGUSR1
 
-def join() -> None:
-    """From now on this process shares the GPU with the others that have joined."""
-    global _folder
+
+def join(deadline: float | None = None) -> None:
+    """From now on this process shares the GPU with the others that have joined. `deadline` is a `time.time`."""
+    global _folder, _deadline
+    _deadline = deadline
     _folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")
     _folder.mkdir(exist_ok=True)
     benchmarker.benchmark_gpu = _in_turn(benchmarker.benchmark_gpu)
@@ -44,9 +50,16 @@ def gpu() -> contextlib.AbstractContextManager[None]:
     return _lock("gpu", fcntl.LOCK_EX)
 
 
-def compiling() -> contextlib.AbstractContextManager[None]:
-    """A block that keeps the host busy, and may run kernels outside its turns."""
-    return _lock("machine", fcntl.LOCK_SH)
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """A block that keeps the host busy, and may run kernels outside its turns. It has a deadline."""
+    with contextlib.ExitStack() as stack:
+        if _deadline is not None:
+            alarm = threading.Timer(_deadline - time.time(), os.kill, (os.getpid(), TOO_LATE))
+            alarm.start()
+            stack.callback(alarm.cancel)
+        stack.enter_context(_lock("machine", fcntl.LOCK_SH))
+        yield
 
 
 def alone() -> contextlib.AbstractContextManager[None]:
