@@ -34,7 +34,10 @@ TOO_LATE = signal.SIGUSR1
 
 
 def join(deadline: float | None = None) -> None:
-    """From now on this process shares the GPU with the others that have joined. `deadline` is a `time.time`."""
+    """From now on this process shares the GPU with the others that have joined.
+
+    `deadline` is on the clock of `time.time`.
+    """
     global _folder, _deadline
     _deadline = deadline
     _folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")

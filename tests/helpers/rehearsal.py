@@ -14,7 +14,7 @@ _ARITHMETIC = {
     "addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divsi": operator.floordiv,
     "remsi": operator.mod, "andi": operator.and_, "xori": operator.xor, "minsi": min, "extui": int,
     "select": lambda condition, yes, no: yes if condition else no,
-    "cmpi eq": operator.eq, "cmpi sgt": operator.gt,
+    "maxsi": max, "cmpi eq": operator.eq, "cmpi sgt": operator.gt, "cmpi slt": operator.lt,
 }  # fmt: skip
 
 
@@ -32,7 +32,7 @@ class Rehearsal:
 
     def __init__(self, ttgir, program, programs):
         self.products = []
-        """The corners of the two blocks of each MMA."""
+        """The corners of the two blocks of each MMA, or None for one in registers."""
         self.descriptors = []
         """The descriptors of those blocks, numbered in the order in which their warp made them."""
         self._made, self._sources = collections.Counter(), {}
@@ -109,9 +109,10 @@ class Rehearsal:
                 assert not any(slot in slots for slots in read), "a block is overwritten under an MMA"
                 self._blocks[slot], self._sources[slot] = tuple(corner), descriptor
             case "warp_group_dot":
-                in_flight.append(args[:2])
-                self.products.append((self._blocks[args[0]], self._blocks[args[1]]))
-                self.descriptors.append((self._sources[args[0]], self._sources[args[1]]))
+                if "isAsync = true" in rest:
+                    in_flight.append(args[:2])
+                self.products.append((self._blocks.get(args[0]), self._blocks[args[1]]))
+                self.descriptors.append((self._sources.get(args[0]), self._sources[args[1]]))
             case "warp_group_dot_wait":
                 del in_flight[: max(0, len(in_flight) - int(number[0]))]
             case name if None not in args:

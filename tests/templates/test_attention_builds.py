@@ -1,13 +1,15 @@
 """The likely winners among the attention kernels build without spills, and read their operands in vectors."""
 
+import itertools
 import re
 
 import pytest
 import torch
 from helpers import offline
+from helpers.rehearsal import Rehearsal
 from helpers.support import INF, f32, kernel_sources, meta, slow
 
-from inductor_ext import testing
+from inductor_ext import config, testing
 from inductor_ext.problem.device import MODELS
 
 aten = torch.ops.aten
@@ -58,11 +60,15 @@ CALLS = {
 }
 
 
+def sources_of(fn, *args, arch="sm_90"):
+    with torch.no_grad():
+        return kernel_sources(testing.generated_code(fn, *args, arch=arch), "tem")
+
+
 @pytest.mark.parametrize("arch", ["sm_90", *slow("sm_80", "sm_100")])
 @pytest.mark.parametrize("call", CALLS)
 def test_the_first_plan(call, arch):
-    with torch.no_grad():
-        sources = kernel_sources(testing.generated_code(*CALLS[call], arch=arch), "tem")
+    sources = sources_of(*CALLS[call], arch=arch)
     assert len(sources) == (2 if call in ("decode", "backward") else 1)
     for source, figures in zip(sources, offline.build_all(arch, sources), strict=True):
         assert "error" not in figures, figures
@@ -72,3 +78,29 @@ def test_the_first_plan(call, arch):
         ]
         assert "cp.async" in figures["ptx"] or " in range(" not in source
         assert len(re.findall(r"ld\.global\S*\.b16", figures["ptx"])) <= 8
+
+
+@pytest.mark.parametrize(
+    "case", [(64, "192x128", True), *slow((64, "256x64", False), (512, "128x32", True))], ids=str
+)
+def test_the_persistent_kernel_takes_every_block_that_is_seen_once(case):
+    size, tile, causal = case
+
+    def attend(q, k):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=causal)
+
+    count, length, programs, step = 7, 600, 5, int(tile.partition("x")[2])
+    with config.patch(effort="full", _only=f"attention_persistent {tile}"):
+        (build,) = offline.build_all("sm_90", sources_of(attend, *[heads(1, count, length, size)] * 2))
+    taken = [pair for i in range(programs) for pair in Rehearsal(build["ttgir"], i, programs).products]
+    places = itertools.product(
+        range(count), range(0, length, 64), range(0, length, step), range(0, size, 256)
+    )
+    wanted = [
+        (((head, row, 0), (head, key, 0)), (None, (head, key, column)))
+        for head, row, key, column in places
+        if key < row + 64 or not causal
+    ]
+    scores, sums = ([pair for pair in taken if bool(pair[0]) == of_queries] for of_queries in (True, False))
+    assert sorted(scores) == sorted(pair for pair, _ in wanted)
+    assert sorted(value for _, value in sums) == sorted(value for _, (_, value) in wanted)
