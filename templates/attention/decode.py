@@ -8,8 +8,6 @@ If there is a program for every step of keys, each just takes its own. The whole
 reading it costs less than waiting for the mask.
 """
 
-import itertools
-
 import sympy
 from torch._inductor import config as inductor_config
 from torch._inductor.runtime.runtime_utils import next_power_of_2
@@ -29,8 +27,8 @@ _MOST_QUERIES, _MOST_ROWS, _MOST_SPLITS = 16, 32, 64
 _SCAN = 2048  # keys of the mask that are read at once
 _WARPS = 4
 
-_PROGRAMS_PER_SM = (4, 2, 1, 8)
-_STEPS = ((64, 3), (128, 3), (32, 2))  # (keys, stages)
+#: (keys in a step, stages, programs for each SM), best first.
+_FORMS = ((128, 3, 1), (64, 3, 4), (64, 3, 2), (32, 2, 8), (32, 2, 2))
 
 
 def plans(shape: Shape) -> list[Plan]:
@@ -45,7 +43,7 @@ def plans(shape: Shape) -> list[Plan]:
     pdl = shape.device.capability >= (9, 0) and not shape.device.interpreted
     pdl = pdl and _target.enabled("pdl") and not inductor_config.triton.enable_pdl
     tiles, found = FloorDiv(shape.heads, group), {}
-    for (keys, stages), per_sm in itertools.product(_STEPS, _PROGRAMS_PER_SM):
+    for keys, stages, per_sm in _FORMS:
         # This follows dynamic sizes, since a cache grows and a batch shrinks long after the call is timed.
         wanted = FloorDiv(per_sm * shape.device.sms, tiles)
         splits = sympy.sympify(Max(1, Min(wanted, FloorDiv(shape.keys, keys), _MOST_SPLITS)))

@@ -19,7 +19,7 @@ from inductor_ext.templates.attention.problem import MaskForm, Plan
 
 from . import fused, inputs, subgraph
 
-_SHORTLIST = (3, 1)  # plans that are timed, of the first strategy that serves a call and of the second
+_SHORTLIST = (2, 1, 1)  # plans that are timed, of the first strategy that serves a call and of the next ones
 _LONG = 1024  # queries and keys, from which stock is not expected to lose a call without a mask
 _LOGSUMEXP_ERROR = 2.0**-7  # absolute, so relative in the weights that are made from it
 
