@@ -60,6 +60,7 @@ RULES = {
     "reduction_hint": "keeps a norm's row in registers",
     "transpose_tiles": "lets Inductor try oblong tiles for a transposing copy",
     "max_pool": "takes each maximum of a pool in one instruction",
+    "index_division": "divides a loop's index by dynamic sizes in 32 bits",
     "pdl": "overlaps with a kernel of ours, by programmatic dependent launch",
 }
 

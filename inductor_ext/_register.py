@@ -208,7 +208,7 @@ def _amend_stocks_kernel(
     for amend in (hints.over_more_warps, hints.with_all_tiles, hints.with_native_maximum, pdl.with_pdl):
         with falling_back("amending one of Inductor's kernels"):
             src_code = amend(src_code)
-    for amend_with_kernel in (divisions.shortened, logits_in_place.prepared):
+    for amend_with_kernel in (divisions.shortened, divisions.narrowed, logits_in_place.prepared):
         with falling_back("amending one of Inductor's kernels"):
             src_code = amend_with_kernel(src_code, kernel)
     return stock(scheduling, src_code, node_schedule, kernel)

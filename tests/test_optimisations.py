@@ -147,6 +147,7 @@ PROGRAMS = {
     "reduction_hint": (lambda x: F.layer_norm(x, (768,)), meta(8, 1214, 768)),
     "transpose_tiles": (lambda x: x.contiguous(memory_format=torch.channels_last), meta(16, 3, 512, 512)),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), X),
+    "index_division": (lambda x: x[:, None] + x, with_any_batch(meta(9, 64))),
     "pdl": (lambda x, w: F.linear(x.cumsum(0), w).softmax(-1), meta(4, 2048), meta(2048, 2048)),
 }
 

@@ -153,7 +153,9 @@ class GroupTuner(Tuner):
         final = measure({name: launches[name] for name in finalists}, evict, _FINAL_ROUNDS)
         # The clock may have drifted between the two rounds, and the finalists show how far.
         before, after = (sum(self.gpu_time(times[name]) for name in finalists) for times in (timings, final))
-        return {name: final.get(name, timing.scaled(after / before)) for name, timing in timings.items()}
+        # If something has disturbed the prescreening, the others must still stay behind the last finalist.
+        last = self.gpu_time(final[finalists[-1]]) / self.gpu_time(timings[finalists[-1]])
+        return {name: final.get(name, it.scaled(max(after / before, last))) for name, it in timings.items()}
 
     def _copies_of_the_weights(
         self, requests: Sequence[BenchmarkRequest]

@@ -22,11 +22,13 @@ def plans(shape: Shape) -> list[Plan]:
     options = {"key_pieces": pieces(shape.key_size), "value_pieces": pieces(shape.value_size)}
     both = sum(map(covered, options.values()))
     found = []
-    for own, step, warps, stages in _TILES:
+    for (own, step, warps, stages), early in [
+        (t, e) for t in _TILES[:3] for e in ((), ("keys",), ("keys", "queries"))
+    ]:
         shared = 2 * own * both + stages * step * (2 * both + own * shape.bias_bytes + 8)
         if not fits(shape, shared, own * (both + 2.25 * step), warps):
             continue
-        name = f"{NAME} {own}x{step} w{warps} s{stages}"
+        name = f"{NAME} {own}x{step} w{warps} s{stages} e{len(early)}"
         walks = (
             ("queries", own, step, shape.heads * ceil_div(shape.queries, own)),
             ("keys", step, own, FloorDiv(shape.heads, shape.group) * ceil_div(shape.keys, own)),
@@ -39,7 +41,7 @@ def plans(shape: Shape) -> list[Plan]:
                 warps,
                 stages,
                 programs,
-                options=options,
+                options=options | {"early_mask": tile in early},
             )
             for tile, rows, keys, programs in walks
         )

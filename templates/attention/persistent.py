@@ -68,4 +68,4 @@ def _plan(shape: Shape, consumers: int, keys: int, depth: int, width: int, parts
         options={"registers": _REGISTERS[consumers], "staged": staged},
         gluon=True,
     )
-    return Plan(config.name, (config,), MaskForm.SUMMARISED, needs_tma=True)
+    return Plan(config.name, (config,), MaskForm.SUMMARISED, needs_tma=True, interleaves_biases=True)

@@ -51,6 +51,8 @@ class Matrices:
     """For a bias, what it is multiplied by."""
     replaces: bool = False
     """Whether it stands for a boolean mask. Where it is not 0 it then replaces the score, even a NaN."""
+    interleaved: bool = False
+    """For a bias, whether its columns are in the order of `masks.interleaved`."""
 
     @property
     def is_one_row(self) -> bool:
@@ -167,6 +169,8 @@ class Plan:
     mask_form: MaskForm
     needs_tma: bool = False
     """Whether TMA reads Q, K and V."""
+    interleaves_biases: bool = False
+    """Whether it reads a bias that several heads share from an interleaved copy."""
 
 
 def pieces(size: int, most: int = 2) -> list[tuple[int, int]]:

@@ -31,6 +31,20 @@ def test_the_fastest_fused_kernel_wins(clock):
     assert len(decision.times) > 3
 
 
+def test_a_disturbed_prescreening_makes_no_winner_of_a_choice_that_is_not_timed_again(clock):
+    order = []
+
+    def times(name):
+        if name == STOCK:
+            return Timing(*[100 if clock.measurements > 1 else 2000] * 2, 20)
+        order.extend({name} - set(order))
+        return Timing(*[50 + 5 * order.index(name)] * 2, 10)
+
+    clock.times = times
+    (decision,) = clock.run(effort="full")
+    assert len(order) > 3 and decision.winner == order[0]
+
+
 def test_the_cost_model_breaks_a_tie(clock):
     (decision,) = clock.run()
     last = list(decision.times)[-1]

@@ -1,7 +1,8 @@
-"""Inductor's own kernels divide once for all of a thread's channels."""
+"""Inductor's own kernels divide in 32 bits, and once for all of a thread's channels."""
 
 import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers.convolutions import channels_last
@@ -13,7 +14,7 @@ from torch._inductor.graph import GraphLowering
 
 from inductor_ext import config, testing
 
-TWO_STEPS = r"xindex // (\d+) // \(ks\d+ // \1\)"
+TWO_STEPS = r"xindex // (\d+) // \(tl\.cast\(ks\d+, tl\.int32\) // \1\)"
 
 
 def stem(x, w):
@@ -48,3 +49,15 @@ def test_results_are_the_same_at_each_size(monkeypatch):
         [(2, 9, 11), (3, 5, 7), (2, 21, 15)],
     )
     assert re.search(TWO_STEPS, modules[0])
+
+
+def all_pairs(x):
+    return x[:, None] + x
+
+
+@pytest.mark.parametrize(("rows", "narrowed"), [(300, True), (70_000, False)])
+def test_an_index_of_32_bits_is_divided_in_32_bits(rows, narrowed):
+    x = meta(rows, 3)
+    torch._dynamo.mark_dynamic(x, 0)
+    divisions = re.findall(r"x\d+ = .*xindex.*ks\d.*", testing.generated_code(all_pairs, x))
+    assert divisions and all(("tl.int32" in line) == narrowed for line in divisions)

@@ -55,7 +55,7 @@ def lower(
     first, *rest = plan.kernels
     if call.is_backward:
         tile = first.constants["BLOCK_M"]
-        kernels.plan_for("by_query", [call.shape.heads, 2, ceil_div(call.shape.queries, tile) * tile])
+        kernels.plan_for("by_query", [call.shape.heads, ceil_div(call.shape.queries, tile) * tile, 2])
         kernels.launch(first, "grad_query", ["by_query", *{"grad_bias"} & call.results.keys()])
         unread = ["output", "logsumexp", "grad_query", "grad_bias"]
         kernels.launch(rest[0], "grad_key", ["grad_value"], without=unread)
@@ -99,20 +99,26 @@ class _Kernels:
         for number, term in enumerate(call.terms):
             is_mask = term is call.mask and plan.mask_form is not MaskForm.ADDED
             first = dataclasses.replace(term, node=same.get(term.node, term.node))
-            forms = _forms_of(values[term.node], first, call, plan.mask_form, term is call.mask)
+            is_shared = bool(term.broadcasts) and not is_mask
+            interleaved = (
+                plan.interleaves_biases
+                and is_shared
+                and _as_matrices(values[term.node], term).get_size()[-2] != 1
+            )
+            forms = _forms_of(values[term.node], first, call, plan.mask_form, term is call.mask, interleaved)
             for name, x in zip(("mask", "blocks") if is_mask else (f"bias{number}",), forms, strict=False):
-                self._add(name, x, term)
+                self._add(name, x, term, interleaved)
 
     def _layout(self, size: Sequence[Any], stride: Sequence[Any], dtype: torch.dtype) -> ir.FixedLayout:
         return ir.FixedLayout(self._device, dtype, *map(ir.convert_shape_to_inductor, (size, stride)))
 
-    def _add(self, name: str, x: ir.IRNode, source: Source | None = None) -> None:
+    def _add(self, name: str, x: ir.IRNode, source: Source | None = None, interleaved: bool = False) -> None:
         stored = ir.ExternKernel.realize_input(x)
         ir.as_storage_and_layout(stored, freeze=True)
         tensor = Tensor.of(stored)
         if name == "logsumexp" and len(tensor.size) == 3:
             tensor = dataclasses.replace(tensor, size=(*tensor.size, 1), stride=(*tensor.stride, 0))
-        reading = (source.broadcasts, source.factor, source.is_boolean) if source else ()
+        reading = (source.broadcasts, source.factor, source.is_boolean, interleaved) if source else ()
         self.made[name] = stored, Matrices(tensor, *reading)
 
     def plan_for(self, name: str, size: Sequence[Any]) -> None:
@@ -163,18 +169,20 @@ def _as_matrices(x: ir.TensorBox, source: Source) -> ir.TensorBox:
     return stock.permute(x, [*range(last - 1), last, last - 1]) if source.transposed else x
 
 
-def _forms_of(x: ir.TensorBox, term: Source, call: Call, form: MaskForm, is_mask: bool) -> list[ir.TensorBox]:
+def _forms_of(
+    x: ir.TensorBox, term: Source, call: Call, form: MaskForm, is_mask: bool, interleaved: bool = False
+) -> list[ir.TensorBox]:
     """What the kernels read of a bias or of the mask: the term itself, then its summary if it has one."""
     # The term's node identifies its values. `x` does not: it stays the same object when updated in place.
     reading = dataclasses.replace(term, broadcasts=(), factor=1.0)
-    known, key = _forms.setdefault(V.graph, {}), (reading, call.shape.keys, form, is_mask)
+    known, key = _forms.setdefault(V.graph, {}), (reading, call.shape.keys, form, is_mask, interleaved)
     if key not in known:
-        known[key] = _new_forms(x, term, call.shape.keys, form, is_mask)
+        known[key] = _new_forms(x, term, call.shape.keys, form, is_mask, interleaved)
     return known[key]
 
 
 def _new_forms(
-    x: ir.TensorBox, term: Source, keys: sympy.Expr, form: MaskForm, is_mask: bool
+    x: ir.TensorBox, term: Source, keys: sympy.Expr, form: MaskForm, is_mask: bool, interleaved: bool
 ) -> list[ir.TensorBox]:
     x = _as_matrices(x, term)
     x = stock.expand(x, [*x.get_size()[:-1], keys])
@@ -186,7 +194,7 @@ def _new_forms(
         return [x]
     if x.get_dtype() == torch.bool:
         return [words := masks.bits(x), masks.summary_of_bits(words)]
-    x = masks.aligned(x)
+    x = masks.interleaved(x) if interleaved else masks.aligned(x)
     return (
         [x, masks.summary_of_floats(stock.slice_(x, -1, 0, keys, clamp=False))]
         if is_mask and form is MaskForm.SUMMARISED

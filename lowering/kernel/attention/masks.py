@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext.problem.tensor import Tensor, ceil_div, is_multiple
 from inductor_ext.templates.attention.problem import HIDES, SHOWS, SUMMARY_BLOCK, TESTED
@@ -45,6 +46,24 @@ def aligned(bias: ir.TensorBox) -> ir.TensorBox:
     return _stored(
         _pointwise(bias, bias.get_dtype(), size, lambda at: _inside(bias, at, lambda: load(at), 0.0))
     )
+
+
+def interleaved(bias: ir.TensorBox) -> ir.TensorBox:
+    """A copy in which the 8 of each 32 columns that one thread holds in an MMA's result lie side by side.
+
+    In the plain order a thread loads 4 bytes at a time, and a warp's load touches 8 cache lines. L1 is then
+    the bound.
+    """
+    *outer, keys = bias.get_size()
+    load = bias.make_loader()
+
+    def element(index: Index) -> Any:
+        place = index[-1]
+        thread, pair = (ModularIndexing(place, step, 4) for step in (8, 2))
+        at = [*index[:-1], 32 * FloorDiv(place, 32) + 8 * pair + 2 * thread + ModularIndexing(place, 1, 2)]
+        return _inside(bias, at, lambda: load(at), 0.0)
+
+    return _stored(_pointwise(bias, bias.get_dtype(), [*outer, ceil_div(keys, 32) * 32], element))
 
 
 def bits(seen: ir.TensorBox) -> ir.TensorBox:

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from helpers.attention import (
+    ATTENTION,
     added,
     assert_close_to_float64,
     attention_rows,
@@ -22,6 +23,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from inductor_ext import config, testing
+from inductor_ext.testing import _code
 
 
 def swin(q, k, v, bias, shift):
@@ -82,6 +84,53 @@ WRITTEN_OUT = {
 @pytest.mark.parametrize("fn", WRITTEN_OUT)
 def test_attention_that_is_written_out(fn):
     check(fn, *WRITTEN_OUT[fn]())
+
+
+def test_products_that_inductor_has_padded(monkeypatch):
+    monkeypatch.setitem(_code._NOTHING_RUNS, "shape_padding", True)
+    args = *[meta(8, 3, 49, 32)] * 3, meta(3, 49, 49), meta(2, 49, 49)
+    with torch._inductor.config.patch(force_shape_pad=True), torch.no_grad():
+        with config.patch(disable=ATTENTION):
+            assert "56, 56" in testing.generated_code(swin, *args)
+        code = testing.generated_code(swin, *args)
+    assert "attention_short" in code and "56, 56" not in code
+
+
+@pytest.mark.parametrize(("fill", "kernels"), [(0.0, 1), (1.0, 0)])
+def test_padding_is_passed_over_only_if_it_is_zeros(fill, kernels):
+    def product(a, b):
+        a, b = (torch.nn.functional.pad(x, (0, 7, 0, 7), value=fill) for x in (a, b))
+        return a.bmm(b)[:, :-7][:, :, :-7]
+
+    def padded(q, k, v):
+        return product(product(q, k.mT).softmax(-1), v)
+
+    check(padded, *(x[0] for x in operands(49, 49)), kernels=kernels)
+
+
+def test_a_bias_that_is_repeated_over_the_batch_is_read_in_place():
+    def windows(q, k, v, bias):
+        return sdpa(q, k, v, bias.repeat(3, 1, 1, 1))
+
+    check(windows, *operands(49, 49, batch=6), random(2, 2, 49, 49))
+    with torch.no_grad():
+        code = testing.generated_code(windows, *[meta(192, 2, 64, 32)] * 3, meta(64, 2, 64, 64))
+    assert len(launches(code)) == 1
+
+
+@pytest.mark.parametrize(("least", "rows"), [(0, 1), (3, 200)])
+def test_a_padding_mask_that_is_spread_over_the_queries_keeps_one_row(least, rows):
+    def spread(q, k, v, padding):
+        positions = (torch.arange(q.shape[2], device=q.device) + 0)[None, None, :, None]
+        return sdpa(q, k, v, padding.new_ones(()) & (positions >= least) & padding)
+
+    with config.patch(disable=["sdpa_mask"]), torch.no_grad():
+        code = testing.generated_code(
+            spread, *[meta(5, 2, 200, 32)] * 3, meta(5, 1, 1, 200, dtype=torch.bool)
+        )
+        assert re.search(rf"\(\(5, 1, {rows}, 7\), .*int32", code)
+        if not least:
+            check(spread, *operands(70, 90, batch=2), mask("right", 70, 90, 2), only=r"^attention \d")
 
 
 EACH_KERNEL = pytest.mark.parametrize(

@@ -125,6 +125,8 @@ def follow(source: Source, scales: bool = False, spreads: bool = False) -> Sourc
         earlier = _before_repeating(source, first)
     elif node.target is aten.permute.default and _swaps_the_last_two(node.args[1]):
         earlier = dataclasses.replace(source, node=first, transposed=not source.transposed)
+    elif spreads and (rest := _beside_all_true(node)):
+        earlier = broadcast(source, rest)
     elif unpadded := _before_padding(node):
         earlier = dataclasses.replace(source, node=unpadded)
     elif scales and (scaled := scaling(node)) and scaled[0].meta["val"].is_floating_point():
@@ -202,3 +204,34 @@ def _before_padding(node: Node) -> Node | None:
         if node.args[2] == 0 and len(pads) == 2 and pads[0] == 0 and sizes(plain) == sizes(node):
             return plain
     return None
+
+
+def _beside_all_true(node: Node) -> Node | None:
+    """The other operand of an `&` with something that is true throughout.
+
+    `transformers` spreads a padding mask over the queries by `& (positions >= 0)`.
+    """
+    if node.target is aten.bitwise_and.Tensor and all(
+        it.meta["val"].dtype == torch.bool for it in node.all_input_nodes
+    ):
+        for first, second in (node.args, node.args[::-1]):
+            if _is_all_true(first) and is_tensor(second):
+                return second
+    return None
+
+
+def _is_all_true(node: Any) -> bool:
+    if not is_tensor(node):
+        return False
+    if node.target is aten.bitwise_and.Tensor:
+        return all(map(_is_all_true, node.args))
+    if node.target is aten.ge.Scalar:
+        return node.args[1] == 0 and _counts_up_from_zero(node.args[0])
+    return number(node) == 1
+
+
+def _counts_up_from_zero(node: Node) -> bool:
+    if node.target in _REGROUPING or (node.target is aten.add.Tensor and node.args[1] == 0):
+        return _counts_up_from_zero(node.args[0])
+    is_range = node.target is prims.iota.default and node.kwargs["dtype"] == torch.int64
+    return is_range and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)

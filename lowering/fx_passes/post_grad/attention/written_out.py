@@ -17,7 +17,7 @@ from inductor_ext._failure import Unsupported
 from inductor_ext.lowering.kernel.attention.call import Call, Source
 from inductor_ext.problem.dtypes import HALVES
 
-from . import calls, sources, subgraph
+from . import calls, padding, sources, subgraph
 from .sources import CAST, aten, number, sizes
 
 PRODUCT = aten.bmm.default
@@ -43,15 +43,17 @@ class _Scores:
 
 def parse(node: Node) -> Call | None:
     """The call that ends in this product. Raises `Unsupported` if it cannot be taken."""
-    weights, is_safe = _plain(node.args[0]), False
+    last = padding.result(node)
+    left, right = padding.operands(node)
+    weights, is_safe = _plain(left), False
     if weights.target is aten.where.self and number(weights.args[1]) == 0:
         no_key, _, weights = weights.args
         weights, is_safe = _plain(weights), True
     scores = _softmax(weights)
     if scores is None or (is_safe and _all_hidden(no_key) != scores):
         return None
-    query, key = (sources.follow(Source(it), scales=True) for it in scores.product.args[-2:])
-    value = sources.follow(Source(node.args[1]))
+    query, key = (sources.follow(Source(it), scales=True) for it in padding.operands(scores.product))
+    value = sources.follow(Source(right))
     if not any(it.example.dtype in HALVES for it in (query, key, value)):
         return None
     operands = {
@@ -60,7 +62,6 @@ def parse(node: Node) -> Call | None:
         "value": value,
         **({"head_scale": scores.head_scale} if scores.head_scale else {}),
     }
-    last = node
     while (user := calls.only_user(last)) and (_is_a_view(user) or _narrows(user, last)):
         last = user
     call = calls.assemble(
@@ -167,8 +168,8 @@ def _scores(node: Node, factor: float) -> _Scores | None:
     def whole(operand: Node) -> _Scores | None:
         return _scores(operand, factor) if sizes(operand) == sizes(node) else None
 
-    if node.target is PRODUCT:
-        return _Scores(node, factor)
+    if product := padding.product_of(node):
+        return _Scores(product, factor)
     if node.target is aten.baddbmm.default:
         alpha, beta = (number(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
         if alpha is None or beta is None or beta < 0:
