@@ -59,7 +59,9 @@ class Entry:
         def gain(cycles: float) -> float:
             return self.weight * best * error * math.exp((1 - max(cycles / best, 1)) / error)
 
-        yield first, gain(max(first.config.cycles, self.baseline))
+        # A group that needs timing is not merged without it, so its whole saving is at stake.
+        at_stake = self.weight * (self.baseline - best) if self.bucket.group.needs_timing else 0
+        yield first, max(gain(max(first.config.cycles, self.baseline)), at_stake)
         strategies = [first.strategy]
         for choice in (it for it in self.bucket.choices if it is not first):
             yield choice, gain(choice.config.cycles) * _SAME_STRATEGY ** strategies.count(choice.strategy)

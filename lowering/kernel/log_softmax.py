@@ -119,10 +119,11 @@ def _by_blocks(x: ir.TensorBox) -> tuple[ir.TensorBox, ir.TensorBox]:
 
     *rows, columns = x.get_size()
     width = _width(columns)
-    blocks = view(x, [*rows, columns // width, width])
+    # In one list of blocks. Inductor would pad long rows of their maxima, and then read each block twice.
+    blocks = view(x, [math.prod(rows) * (columns // width), width])
     maxima = reduce_amax(blocks, -1, keepdims=True)
     sums = sum_(terms(blocks, maxima), -1)
-    maxima = view(maxima, sums.get_size())
+    maxima, sums = (view(it, [*rows, columns // width]) for it in (maxima, sums))
     maximum = reduce_amax(maxima, -1, keepdims=True)
     return maximum, sum_(lowerings[aten.mul](sums, terms(maxima, maximum)), -1, keepdims=True)
 

@@ -245,3 +245,11 @@ def test_a_merge_with_little_to_gain_is_not_worth_a_wait_for_its_build(cycles, s
     entry = priority.Entry(bucket, weight=1, baseline=1000, timed=[choice])
     priority.drop_late_builds(Budget(1, 1, 16, cutoff=100), entry, lambda _: started)
     assert entry.timed == [choice] * timed
+
+
+@pytest.mark.parametrize(("needs_timing", "least", "most"), [(True, 500, 500), (False, 0, 1)])
+def test_timing_a_group_that_needs_it_is_worth_its_whole_saving(needs_timing, least, most):
+    choice = mock.Mock(needs_timing=False, config=mock.Mock(cycles=500))
+    group = mock.Mock(needs_timing=needs_timing, trust=mock.Mock(error=0.1))
+    ((_, gain),) = priority.Entry(mock.Mock(choices=[choice], group=group), 1, 1000).gains()
+    assert least <= gain <= most

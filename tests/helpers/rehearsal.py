@@ -15,6 +15,7 @@ _ARITHMETIC = {
     "remsi": operator.mod, "andi": operator.and_, "xori": operator.xor, "minsi": min, "extui": int,
     "select": lambda condition, yes, no: yes if condition else no,
     "maxsi": max, "cmpi eq": operator.eq, "cmpi sgt": operator.gt, "cmpi slt": operator.lt,
+    "cmpi sle": operator.le,
 }  # fmt: skip
 
 
@@ -72,8 +73,10 @@ class Rehearsal:
                     carried = (yield from self._run(body, values)) or []
                 values.update({f"{result}#{i}": value for i, value in enumerate(carried)})
                 values[result] = next(iter(carried), None)
-            elif op == "scf.if" and result and len(body) == 2:  # it only picks among values
-                picked = yield from self._run([body[0 if args[0] else 1]], values)
+            elif op == "scf.if" and result and args[0] is not None:
+                # Both branches are in the body, and the first ends with its `scf.yield`.
+                second = next(i for i, (text, _) in enumerate(body) if text.startswith("scf.yield")) + 1
+                picked = yield from self._run(body[0 if args[0] else second :], values)
                 values.update({f"{result}#{i}": value for i, value in enumerate(picked)})
                 values[result] = picked[0]
             elif op == "scf.yield":
@@ -94,7 +97,7 @@ class Rehearsal:
                 return object()
             case "memdesc_index":
                 return tuple(args)
-            case "memdesc_trans" | "memdesc_reshape":
+            case "memdesc_trans" | "memdesc_reshape" | "memdesc_subslice":
                 return args[0]
             case "init_barrier":
                 self._barriers[args[0]] = Barrier(int(number[0]))

@@ -46,6 +46,7 @@ def growing(x, dimension):
 
 CALLS = {
     "short": (forward, heads(64, 12, 197, 64), heads(64, 12, 197, 64)),
+    "biased": (forward, heads(64, 12, 197, 64), heads(64, 12, 197, 64), meta(1, 12, 197, 197)),
     "window": (forward, heads(4096, 3, 49, 32), heads(4096, 3, 49, 32), meta(1, 3, 49, 49)),
     "prefill": (forward, heads(4, 32, 4100, 128), heads(4, 8, 4100, 128), seen(4, 1, 4100, 4100)),
     "padded": (forward, heads(4, 8, 2048, 64), heads(4, 8, 2048, 64), meta(4, 1, 2048, 2048)),
@@ -65,10 +66,13 @@ def sources_of(fn, *args, arch="sm_90"):
         return kernel_sources(testing.generated_code(fn, *args, arch=arch), "tem")
 
 
-@pytest.mark.parametrize("arch", ["sm_90", *slow("sm_80", "sm_100")])
+@pytest.mark.parametrize("target", ["sm_90", *slow("sm_90 attention_persistent", "sm_80", "sm_100")])
 @pytest.mark.parametrize("call", CALLS)
-def test_the_first_plan(call, arch):
-    sources = sources_of(*CALLS[call], arch=arch)
+def test_the_first_plan(call, target):
+    """The target is an architecture, then what is switched off."""
+    arch, *disabled = target.split()
+    with config.patch(disable=disabled):
+        sources = sources_of(*CALLS[call], arch=arch)
     assert len(sources) == (2 if call in ("decode", "backward") else 1)
     for source, figures in zip(sources, offline.build_all(arch, sources), strict=True):
         assert "error" not in figures, figures
@@ -81,7 +85,7 @@ def test_the_first_plan(call, arch):
 
 
 @pytest.mark.parametrize(
-    "case", [(64, "192x128", True), *slow((64, "256x64", False), (512, "128x32", True))], ids=str
+    "case", [(64, "256x64", True), *slow((64, "128x128", False), (512, "128x32", True))], ids=str
 )
 def test_the_persistent_kernel_takes_every_block_that_is_seen_once(case):
     size, tile, causal = case

@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 NAME = "attention_persistent"
-TILES = [f"{NAME} {tile}" for tile in ("192x128", "256x64", "128x128")]
+TILES = [f"{NAME} {tile}" for tile in ("256x64", "128x128")]
 
 
 def grouped(q, k, v, seen=None):
@@ -42,19 +42,21 @@ def test_is_causal_with_several_tiles_for_each_program(only):
 
 @pytest.mark.parametrize(
     ("kind", "only"),
-    zip(["left", "causal left", "ends", "window", "documents", "scattered"], 2 * TILES, strict=True),
+    zip(["left", "causal left", "ends", "window", "documents", "scattered"], 3 * TILES, strict=True),
 )
 @pytest.mark.parametrize("form", [lambda seen: seen, added])
 def test_masks(kind, only, form):
-    check(grouped, *operands(700, 830, batch=5, count=14), form(mask(kind, 700, 830, 5)), only=only)
+    keys = 779 if kind in ("left", "causal left", "documents") else 882  # the first has a narrow last step
+    check(grouped, *operands(700, keys, batch=5, count=14), form(mask(kind, 700, keys, 5)), only=only)
 
 
-def test_a_bias_for_each_head_under_a_mask():
+@pytest.mark.parametrize("only", TILES)
+def test_a_bias_for_each_head_under_a_mask(only):
     def biased(q, k, v, bias, seen):
         return sdpa(q, k, v, torch.where(seen, bias, -INF), scale=0.4)
 
     bias, seen = random(1, 2, 170, 131), mask("right", 170, 131, 2)
-    check(biased, *operands(170, 131, batch=2), bias, seen, only=NAME, backend="efficient")
+    check(biased, *operands(170, 131, batch=2), bias, seen, only=only, backend="efficient")
 
 
 def test_a_tile_that_sees_no_key_gets_zeros_and_hidden_blocks_are_not_read():

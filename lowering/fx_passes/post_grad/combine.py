@@ -19,12 +19,13 @@ from torch._inductor import config as inductor_config
 from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext import _target
+from inductor_ext._sizes import hint
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.lowering.fallback import guarded
@@ -35,6 +36,7 @@ from ._nodes import as_lowering, take_the_place
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _MOST_TERMS = 32  # the sum is unrolled
+_LARGE = 1 << 20  # elements of a result. With fewer, a launch costs more than the sum.
 _DTYPES = (*HALVES, torch.float32)
 
 
@@ -63,6 +65,8 @@ class _Form:
         size = [FloorDiv(index.get_size()[0], self.terms), rows.get_size()[1]]
         result = ir.Pointwise.create(device=rows.get_device(), dtype=self.dtype, inner_fn=total, ranges=size)
         result.realize()
+        if hint(sympy.prod(size)) >= _LARGE:  # inside the norm after it, the gathers take four times as long
+            V.graph.no_fuse_buffer_names.add(result.get_name())
         return result
 
     def reduced(self, *inputs: ir.TensorBox) -> ir.TensorBox:

@@ -1,5 +1,7 @@
 """A loss takes its row maxima and sums by blocks of the logits, in the epilogue of the output head."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,6 +99,12 @@ def head(words=128256):
 
 def loss(x, weight, labels, **options):
     return F.cross_entropy(F.linear(x, weight).float().flatten(0, 1), labels, **options)
+
+
+def test_blocks_stay_in_registers_however_many_a_row_has():
+    args = meta(4096, 2048), meta(1187 * 128, 2048), None, meta(4096, dtype=torch.int64)
+    with config.patch(disable=["block_reduction"]):
+        assert re.search(r"triton_per_\w+\.run\(.*, 128, stream", testing.generated_code(plain, *args))
 
 
 def test_a_cross_entropy_reads_one_logit_of_each_row_and_checks_its_label():

@@ -136,3 +136,13 @@ def test_at_full_size_the_rows_are_not_stored_again():
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(("tokens", "apart"), [(4096, True), (4, False)])
+def test_a_large_sum_is_not_fused_into_the_norm_after_it(tokens, apart):
+    def normed(*args):
+        return torch.nn.functional.rms_norm(weighted(*args), (2048,))
+
+    args = meta(8 * tokens, 2048), meta(8 * tokens, dtype=torch.int64), meta(tokens, 8)
+    alone, with_norm = (len(launches(testing.generated_code(fn, *args))) for fn in (weighted, normed))
+    assert with_norm == alone + apart
