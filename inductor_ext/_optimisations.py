@@ -27,7 +27,7 @@ REGIONS = {
     "attention_short": "attends to a few keys with whole rows of scores on chip",
     "attention_decode": "shares the keys of a few queries among programs",
     "attention_backward": "makes the gradients of masked attention in a fixed order",
-    "sdpa_mask": "drops, narrows or copies the mask for a faster attention kernel",
+    "sdpa_mask": "drops or copies the mask for a faster attention kernel",
     "sdpa_query": "lays out the query so that the heads are joined without a copy",
     "gqa": "reads shared heads of K and V without repeating them",
     "bmm_to_mm": "multiplies a batch by its one weight in a single matmul",

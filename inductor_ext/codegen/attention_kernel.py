@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext.problem.tensor import Tensor
 from inductor_ext.templates.attention import problem
-from inductor_ext.templates.attention.problem import Matrices, Shape
+from inductor_ext.templates.attention.problem import Matrices, Shape, Storage
 from inductor_ext.templates.base import Config
 
 from . import jinja
@@ -51,6 +51,8 @@ class AttentionKernel(ConfigKernel):
             "p": self._shape,
             "tensors": self._tensors,
             "biases": [name for name in self._tensors if name.startswith("bias")],
+            "interleaved": [name for name, it in self._tensors.items() if it.storage is Storage.INTERLEAVED],
+            "Storage": Storage,
             **{name: getattr(problem, name) for name in ("SUMMARY_BLOCK", "TESTED", "HIDES", "SHOWS")},
         }
         return self.rendered(variables)

@@ -16,15 +16,15 @@ NAME = "attention_backward"
 
 #: (rows of a program's own tile, rows of a step, warps, stages), best first.
 _TILES = [(64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 4, 1)]
+_EARLY = ((), ("keys",), ("keys", "queries"))
+_FORMS = [(t, e) for t in _TILES[:2] for e in _EARLY]
 
 
 def plans(shape: Shape) -> list[Plan]:
     options = {"key_pieces": pieces(shape.key_size), "value_pieces": pieces(shape.value_size)}
     both = sum(map(covered, options.values()))
     found = []
-    for (own, step, warps, stages), early in [
-        (t, e) for t in _TILES[:3] for e in ((), ("keys",), ("keys", "queries"))
-    ]:
+    for (own, step, warps, stages), early in _FORMS:
         shared = 2 * own * both + stages * step * (2 * both + own * shape.bias_bytes + 8)
         if not fits(shape, shared, own * (both + 2.25 * step), warps):
             continue

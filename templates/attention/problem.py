@@ -41,6 +41,16 @@ def heads_in_common(broadcasts: Sequence[Broadcast]) -> sympy.Expr:
     return count
 
 
+class Storage(enum.Enum):
+    """How the floats of a bias or a mask are stored."""
+
+    PLAIN = enum.auto()
+    INTERLEAVED = enum.auto()
+    """With the columns that one thread holds in an MMA's result side by side."""
+    BASE_2 = enum.auto()
+    """Times log2(e), so that a score needs no multiplication after it is added."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Matrices:
     tensor: Tensor
@@ -51,8 +61,7 @@ class Matrices:
     """For a bias, what it is multiplied by."""
     replaces: bool = False
     """Whether it stands for a boolean mask. Where it is not 0 it then replaces the score, even a NaN."""
-    interleaved: bool = False
-    """For a bias, whether its columns are in the order of `masks.interleaved`."""
+    storage: Storage = Storage.PLAIN
 
     @property
     def is_one_row(self) -> bool:

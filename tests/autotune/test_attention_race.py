@@ -70,7 +70,7 @@ def test_what_is_not_timed_stays_with_stock(run, clock):
 
 
 @pytest.mark.parametrize(
-    ("only", "old", "new"), [(FLASH, "lanes % 32", "lanes % 16"), (SHORT, "s1, filled)", "s1, s1)")]
+    ("only", "old", "new"), [(FLASH, "places & 24", "places & 8"), (SHORT, "s1, filled)", "s1, s1)")]
 )
 def test_a_kernel_that_misreads_the_mask_is_dropped(run, monkeypatch, only, old, new):
     monkeypatch.setattr(AttentionKernel, "completed", lambda _, text: text.replace(old, new))

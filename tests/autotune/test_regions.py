@@ -33,11 +33,6 @@ def causal(q):
     return steps[:, None] >= steps
 
 
-def padded(q, lengths):
-    keys = (torch.arange(16, device=q.device) < lengths[:, None])[:, None, None]
-    return sdpa(q, q, q, keys.expand(-1, 1, 16, -1))
-
-
 def by_one_weight(x, w):
     return torch.bmm(x.transpose(0, 1), w.expand(6, -1, -1)).relu()
 
@@ -106,7 +101,6 @@ PROGRAMS = {
         random(*HEADS),
     ),
     "sdpa_mask open": lambda: (lambda q: sdpa(q, q, q, causal(q)[-1:].expand(16, 16)), random(*HEADS)),
-    "sdpa_mask padding": lambda: (padded, random(*HEADS), torch.tensor([16, 9], device=DEVICE)),
     "sdpa_mask copied": lambda: (lambda q, bias: sdpa(q, q, q, bias.mT), random(*HEADS), random(2, 16, 16)),
     "sdpa_query": lambda: (
         lambda q, w: F.linear(sdpa(q, q, q).transpose(1, 2).contiguous().flatten(2), w),
@@ -305,11 +299,11 @@ def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, clock
         for rows in (4, 7):
             torch._dynamo.mark_dynamic(x := random(rows, 6, 16).round(), 0)
             assert_same(compiled(x, w.round()), fn(x, w.round()))
-    assert [bool(row.times) for row in made] == [True]
+    assert [bool(row.times) for row in made if row.winner == "bmm_to_mm"] == [True]
 
 
 def test_tuning_leaves_the_random_state_alone(run):
-    program = PROGRAMS["sdpa_mask padding"]()
+    program = PROGRAMS["sdpa_mask causal"]()
     before = torch.get_rng_state()
     assert run(program)[0][0].ours
     assert torch.equal(torch.get_rng_state(), before)

@@ -6,6 +6,8 @@ from helpers.attention import added, attention_rows, check, mask, operands, rand
 from helpers.gpu_attention import as_on_a_gpu
 from helpers.support import DEVICE, INF, NAN, bf16, forced, rewrites, slow
 
+from inductor_ext import testing
+
 FLASH, SHORT, DECODE = r"^attention \d", "attention_short", "attention_decode"
 
 
@@ -46,16 +48,40 @@ def test_boolean_masks(kind):
 
 @pytest.mark.parametrize("form", [lambda seen: seen, added])
 def test_a_mask_with_wider_steps(form):
-    args = *operands(150, 330, size=72, count=1), form(mask("causal", 150, 330))
+    args = *operands(150, 330, size=72, count=1), form(mask("left", 150, 330))
     check(grouped, *args, only="attention 128x128 w8 s3")
+
+
+@pytest.mark.parametrize("kind", ["left", "ends"])
+def test_a_row_of_bias_for_each_sequence_with_hidden_keys(kind):
+    bias = random(2, 1, 1, 330) * (torch.arange(330, device=DEVICE) < 256) + added(mask(kind, 70, 330, 2))
+    args = needing_gradients(*operands(70, 330, batch=2, count=1))
+    check(sdpa, *args, bias, only=FLASH, around=with_gradients)
+
+
+def test_a_sequence_whose_row_of_the_mask_is_all_the_lowest_float_gets_the_mean():
+    q, k, v = operands(70, 200, dtype=bf16)
+    lowest = torch.full((1, 1, 1, 200), torch.finfo(bf16).min, dtype=bf16, device=DEVICE)
+    with as_on_a_gpu("efficient"), forced(FLASH):
+        got = torch.compile(sdpa)(q, k, v, lowest)
+    torch.testing.assert_close(got, v.float().mean(2, keepdim=True).to(bf16).expand_as(got))
 
 
 @pytest.mark.parametrize("form", [lambda seen: seen, added])
 @pytest.mark.parametrize(("kind", "queries"), [("right", 1), ("window", 2)])
 def test_decoding_under_a_mask(kind, queries, form):
     args = operands(queries, 700, batch=2, count=2, shared=1)
-    (winner,) = check(grouped, *args, form(mask(kind, queries, 700, 2)), only=DECODE)
+    (winner,) = check(grouped, *args, form(mask(kind, queries, 700, 2)), only=f"{DECODE} 16x64")
     assert not winner.endswith("split 1")
+
+
+@pytest.mark.parametrize("form", [lambda seen: seen, added])
+def test_decoding_with_a_program_for_each_step(form):
+    args = *operands(1, 384, count=2, shared=1), form(mask("right", 1, 384))
+    with torch.no_grad():
+        code = testing.generated_code(grouped, *args)
+    assert "attention_decode" in code and "for done in" not in code
+    check(grouped, *args, only=f"{DECODE} 16x128 s3 split 3")
 
 
 @pytest.mark.parametrize(("only", "queries"), [(FLASH, 70), (SHORT, 70), (DECODE, 2)])

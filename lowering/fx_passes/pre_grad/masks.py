@@ -2,8 +2,6 @@
 
 import logging
 import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import constants
-from ._graph import example
 from .updates import Updates
 
 log = logging.getLogger(__name__)
@@ -22,25 +19,12 @@ _LOWEST = -(2.0**40)  # does so too, and the fused kernels can scale it exactly
 _ROWS = 128  # of a constant mask that are checked at once, which bounds the memory for it
 
 
-def simplest(mask: Node, queries: int, keys: int, updates: Updates) -> Node | bool:
-    """Returns True for a constant mask that is causal, and False for one that hides nothing.
-
-    Otherwise returns a mask: the one before its expansion over the queries, if it is such a padding mask.
-    """
-    if (form := _ask(_form, mask, updates, queries, keys)) is None:
-        source = _before_spreading(mask, updates)
-        size = example(source).shape
-        narrower = len(size) == 4 and all(isinstance(n, int) for n in size[2:]) and size[2:] == (1, keys)
-        return source if narrower and queries > 1 and is_dense_along_keys(example(source)) else mask
-    return {"causal": True, "open": False}.get(form, mask)
-
-
-def _ask(question: Callable[..., Any], node: Node, updates: Updates, *args: int) -> Any:
-    """As `constants.ask`, but gives None if the node is no constant."""
+def is_causal(mask: Node, queries: int, keys: int, updates: Updates) -> bool | None:
+    """True for a constant mask that is causal, False for one that hides nothing, and None for any other."""
     try:
-        return constants.ask(question, node, updates, *args)
+        return {"causal": True, "open": False}.get(constants.ask(_form, mask, updates, queries, keys))
     except Exception as reason:  # Unsupported, or code that runs only on a GPU
-        log.debug("%s is not taken for a constant: %s", node, reason)
+        log.debug("%s is not taken for a constant: %s", mask, reason)
         return None
 
 
@@ -76,25 +60,6 @@ def _hidden(mask: torch.Tensor) -> torch.Tensor:
     return ~mask if mask.dtype == torch.bool else mask.float() <= _HIDDEN
 
 
-def _is_all_true(mask: torch.Tensor) -> bool:
-    return bool(mask[_without_repeats(mask)].all())
-
-
-def _before_spreading(mask: Node, updates: Updates) -> Node:
-    """The node that `mask` comes from through `expand`, and through `&` with constants that are all true."""
-    operands = [operand for operand in mask.args if isinstance(example(operand), torch.Tensor)]
-    expands, ands = mask.op == "call_method" and mask.target == "expand", mask.target is operator.and_
-    if not ((expands or ands) and all(map(updates.keeps_its_values, (mask, *operands)))):
-        return mask
-    if expands:
-        return _before_spreading(operands[0], updates)
-    if [example(operand).dtype for operand in operands] == [torch.bool] * 2:
-        for first, second in (operands, operands[::-1]):
-            if _ask(_is_all_true, first, updates):
-                return _before_spreading(second, updates)
-    return mask
-
-
 def is_dense_along_keys(mask: torch.Tensor) -> bool:
     """Whether the mask is contiguous along the keys, as every fused kernel needs."""
     return mask.dim() > 0 and statically_known_true(mask.stride(-1) == 1)
@@ -124,19 +89,13 @@ def _without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
     return tuple(slice(1 if statically_known_true(step == 0) else None) for step in tensor.stride())
 
 
-def fill_alike(mask: torch.Tensor, simpler: torch.Tensor | None, causal: bool) -> None:
-    """Gives a random mask, and the `simpler` one that takes its place, values under which they mean the same.
-
-    With no `simpler` mask, it becomes the constant that was dropped: causal, or hiding nothing.
-    """
-    if simpler is not None:
-        if simpler.dtype == torch.bool:
-            simpler[..., 0].fill_(True)  # no query is left without a key
-        values = simpler
-    else:
+def fill(mask: torch.Tensor, dropped: bool, causal: bool) -> None:
+    """Gives a random mask the values of the constant that is `dropped`: causal, or hiding nothing."""
+    own = _without_repeats(mask)
+    if dropped:
         seen = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device)
-        values = seen.tril() if causal else seen
-        values = values if mask.dtype == torch.bool else torch.where(values, 0.0, -math.inf)
-    if simpler is not mask:
-        own = _without_repeats(mask)
+        seen = seen.tril() if causal else seen
+        values = seen if mask.dtype == torch.bool else torch.where(seen, 0.0, -math.inf)
         mask[own] = values.expand(mask.shape)[own]
+    elif mask.dtype == torch.bool:
+        mask[own][..., 0].fill_(True)  # no query is left without a key

@@ -3,7 +3,7 @@
 before:  sdpa(q, k, v, mask), where the mask is made from `arange`, and is causal or hides nothing
 after:   sdpa(q, k, v, is_causal=...), which reads no mask and skips the hidden blocks
 
-`masks` has the other forms, which are for inference only.
+In inference, a mask that no fused kernel can read is copied, and the query may be laid out anew.
 This works on Dynamo's graph, since PyTorch picks the kernel as it traces that.
 """
 
@@ -58,12 +58,14 @@ def _for_inference(graph: Graph, updates: Updates) -> dict[Node, Change]:
     calls = list(
         _graph.calls(graph, F.scaled_dot_product_attention, _PARAMETERS, ["sdpa_mask", "sdpa_query"])
     )
-    simplest = functools.cache(functools.partial(masks.simplest, updates=updates))  # layers share their mask
+    is_causal = functools.cache(
+        functools.partial(masks.is_causal, updates=updates)
+    )  # layers share their mask
     can_try = bool(calls) and not _switches.calls_sdpa_kernel(graph)
     return {
         node: change
         for node, call in calls
-        if _applies(node, call, updates) and (change := _plan(node, call, simplest, can_try)) != Change({})
+        if _applies(node, call, updates) and (change := _plan(node, call, is_causal, can_try)) != Change({})
     }
 
 
@@ -79,12 +81,12 @@ def _for_training(graph: Graph) -> dict[Node, Change]:
         return {}
     flat, originals = checkpoints.written_out(graph)
     updates, can_try, changes = Updates(flat), not _switches.calls_sdpa_kernel(flat), {}
-    simplest = functools.cache(functools.partial(masks.simplest, updates=updates))
+    is_causal = functools.cache(functools.partial(masks.is_causal, updates=updates))
     for node, call in calls(flat):
         if not (_applies(node, call, updates) and _has_a_fixed_mask(call)):
             continue
-        causal = simplest(call["attn_mask"], *(example(call[name]).shape[2] for name in ("query", "key")))
-        if isinstance(causal, bool):
+        causal = is_causal(call["attn_mask"], *(example(call[name]).shape[2] for name in ("query", "key")))
+        if causal is not None:
             change = Change({"attn_mask": None, "is_causal": causal})
             # `_apply` must make just the change that is timed.
             if (
@@ -137,9 +139,9 @@ def _applies(node: Node, call: dict[str, Any], updates: Updates) -> bool:
     )
 
 
-def _plan(node: Node, call: dict[str, Any], simplest: Callable[..., Node | bool], can_try: bool) -> Change:
+def _plan(node: Node, call: dict[str, Any], is_causal: Callable[..., bool | None], can_try: bool) -> Change:
     """The changes to the mask and to the query that suit the call and are no slower."""
-    change = _of_the_mask(node, call, simplest, can_try) if _target.enabled("sdpa_mask") else Change({})
+    change = _of_the_mask(node, call, is_causal, can_try) if _target.enabled("sdpa_mask") else Change({})
     if change != Change({}) and not _wins("sdpa_mask", node, call, Change({}), change, can_try):
         change = Change({})
     if can_try and _target.enabled("sdpa_query") and _only_a_product_reads_the_joined_heads(node, call):
@@ -163,16 +165,16 @@ def _wins(name: str, node: Node, call: dict[str, Any], before: Change, after: Ch
 
 
 def _of_the_mask(
-    node: Node, call: dict[str, Any], simplest: Callable[..., Node | bool], can_try: bool
+    node: Node, call: dict[str, Any], is_causal: Callable[..., bool | None], can_try: bool
 ) -> Change:
     if (mask := call.get("attn_mask")) is None or call.get("is_causal"):
         return Change({})
     sizes = [example(call[name]).shape[2] for name in ("query", "key")]
-    simple = simplest(mask, *sizes) if all(isinstance(size, int) for size in sizes) else mask
-    if isinstance(simple, bool):
-        return Change({"attn_mask": None, "is_causal": simple})
+    causal = is_causal(mask, *sizes) if all(isinstance(size, int) for size in sizes) else None
+    if causal is not None:
+        return Change({"attn_mask": None, "is_causal": causal})
     if masks.is_dense_along_keys(example(mask)):
-        return Change({"attn_mask": simple} if simple is not mask else {})
+        return Change({})
     copies = can_try and _can_copy_mask(node, call) and _try(Change({}, True), node, call) is not None
     return Change({}, copies_mask=copies)
 

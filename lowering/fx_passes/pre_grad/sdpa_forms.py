@@ -66,7 +66,7 @@ def region(
         tensors = dict(zip(sources, inputs, strict=True))
         old, new = (tensors.get((call | change.arguments).get("attn_mask")) for change in (before, after))
         if old is not None:
-            masks.fill_alike(old, new, causal=bool(after.arguments.get("is_causal")))
+            masks.fill(old, dropped=new is None, causal=bool(after.arguments.get("is_causal")))
 
     query, layouts = call["query"], {}
     # Inductor fuses the query's copy into pointwise code that makes the query for this one argument.

@@ -1,8 +1,6 @@
 """Creates the buffers and the template kernels of one plan for a call."""
 
 import dataclasses
-import math
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +8,7 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor import lowering as stock
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
@@ -18,17 +16,14 @@ from inductor_ext.codegen.attention_kernel import AttentionKernel
 from inductor_ext.codegen.inductor_kernels import pdl
 from inductor_ext.problem.tensor import Tensor, ceil_div
 from inductor_ext.templates.attention import decode
-from inductor_ext.templates.attention.problem import MaskForm, Matrices, Plan
+from inductor_ext.templates.attention.problem import MaskForm, Matrices, Plan, Storage
 from inductor_ext.templates.base import Config
 
-from . import masks
+from . import terms
 from .call import Call, Source
 
 _READ_BY_TMA = ("query", "key", "value")
 _MOST_TMA_DIMENSIONS = 5
-
-#: For each graph, what has been made of each mask and bias. Its layers share them.
-_forms: "weakref.WeakKeyDictionary[Any, dict[object, list[ir.TensorBox]]]" = weakref.WeakKeyDictionary()
 
 
 def at_sizes(value: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
@@ -72,7 +67,9 @@ def lower(
 def mask_alone(call: Call, plan: Plan, *inputs: ir.TensorBox) -> tuple[ir.TensorBox, ...]:
     """The part of `lower` that all calls with the same mask share."""
     assert call.mask
-    return tuple(_forms_of(inputs[call.inputs.index(call.mask.node)], call.mask, call, plan.mask_form, True))
+    x = inputs[call.inputs.index(call.mask.node)]
+    storage = terms.storage_for(x, call.mask, call, plan)
+    return tuple(terms.forms(x, call.mask, call, plan.mask_form, storage, is_mask=True))
 
 
 class _Kernels:
@@ -91,34 +88,31 @@ class _Kernels:
             x = values[source.node]
             x = stock.unsqueeze(x, -1) if name == "logsumexp" and len(x.get_size()) == 3 else x
             x.realize()
-            x = _as_matrices(x, source)
+            x = terms.as_matrices(x, source)
             self._add(name, x, source)
             if plan.needs_tma and name in _READ_BY_TMA and not _tma_can_read(self.made[name][1]):
                 # Inductor has laid it out otherwise than the graph says.
                 self._add(name, ir.ExternKernel.require_contiguous(stock.clone(x)), source)
         for number, term in enumerate(call.terms):
-            is_mask = term is call.mask and plan.mask_form is not MaskForm.ADDED
+            storage = terms.storage_for(values[term.node], term, call, plan)
             first = dataclasses.replace(term, node=same.get(term.node, term.node))
-            is_shared = bool(term.broadcasts) and not is_mask
-            interleaved = (
-                plan.interleaves_biases
-                and is_shared
-                and _as_matrices(values[term.node], term).get_size()[-2] != 1
-            )
-            forms = _forms_of(values[term.node], first, call, plan.mask_form, term is call.mask, interleaved)
-            for name, x in zip(("mask", "blocks") if is_mask else (f"bias{number}",), forms, strict=False):
-                self._add(name, x, term, interleaved)
+            forms = terms.forms(values[term.node], first, call, plan.mask_form, storage, term is call.mask)
+            is_apart = term is call.mask and plan.mask_form is not MaskForm.ADDED
+            for name, x in zip(("mask", "blocks") if is_apart else (f"bias{number}",), forms, strict=False):
+                self._add(name, x, term, storage)
 
     def _layout(self, size: Sequence[Any], stride: Sequence[Any], dtype: torch.dtype) -> ir.FixedLayout:
         return ir.FixedLayout(self._device, dtype, *map(ir.convert_shape_to_inductor, (size, stride)))
 
-    def _add(self, name: str, x: ir.IRNode, source: Source | None = None, interleaved: bool = False) -> None:
+    def _add(
+        self, name: str, x: ir.IRNode, source: Source | None = None, storage: Storage = Storage.PLAIN
+    ) -> None:
         stored = ir.ExternKernel.realize_input(x)
         ir.as_storage_and_layout(stored, freeze=True)
         tensor = Tensor.of(stored)
         if name == "logsumexp" and len(tensor.size) == 3:
             tensor = dataclasses.replace(tensor, size=(*tensor.size, 1), stride=(*tensor.stride, 0))
-        reading = (source.broadcasts, source.factor, source.is_boolean, interleaved) if source else ()
+        reading = (source.broadcasts, source.factor, source.is_boolean, storage) if source else ()
         self.made[name] = stored, Matrices(tensor, *reading)
 
     def plan_for(self, name: str, size: Sequence[Any]) -> None:
@@ -158,45 +152,3 @@ def _tma_can_read(matrices: Matrices) -> bool:
     strides = [*(stride for _, stride in matrices.batch), tensor.stride[-2]]
     fits = len(strides) < _MOST_TMA_DIMENSIONS and 0 not in strides and tensor.stride[-1] == 1
     return fits and not tensor.why_not_described(strides)
-
-
-def _as_matrices(x: ir.TensorBox, source: Source) -> ir.TensorBox:
-    for dimension in source.repeated:
-        x = stock.slice_(x, dimension, 0, 1, clamp=False)
-    while len(x.get_size()) < 2:
-        x = stock.unsqueeze(x, 0)
-    last = len(x.get_size()) - 1
-    return stock.permute(x, [*range(last - 1), last, last - 1]) if source.transposed else x
-
-
-def _forms_of(
-    x: ir.TensorBox, term: Source, call: Call, form: MaskForm, is_mask: bool, interleaved: bool = False
-) -> list[ir.TensorBox]:
-    """What the kernels read of a bias or of the mask: the term itself, then its summary if it has one."""
-    # The term's node identifies its values. `x` does not: it stays the same object when updated in place.
-    reading = dataclasses.replace(term, broadcasts=(), factor=1.0)
-    known, key = _forms.setdefault(V.graph, {}), (reading, call.shape.keys, form, is_mask, interleaved)
-    if key not in known:
-        known[key] = _new_forms(x, term, call.shape.keys, form, is_mask, interleaved)
-    return known[key]
-
-
-def _new_forms(
-    x: ir.TensorBox, term: Source, keys: sympy.Expr, form: MaskForm, is_mask: bool, interleaved: bool
-) -> list[ir.TensorBox]:
-    x = _as_matrices(x, term)
-    x = stock.expand(x, [*x.get_size()[:-1], keys])
-    if x.get_dtype() == torch.bool:
-        x = masks.mapped(x, torch.bool, ops.logical_not) if term.hides_on else x
-        if not is_mask or form is MaskForm.ADDED or term.hidden_score > -math.inf:
-            x = masks.additive(x, term.hidden_score)
-    if form is MaskForm.SCANNED:  # few rows are read, and a copy would be one more launch
-        return [x]
-    if x.get_dtype() == torch.bool:
-        return [words := masks.bits(x), masks.summary_of_bits(words)]
-    x = masks.interleaved(x) if interleaved else masks.aligned(x)
-    return (
-        [x, masks.summary_of_floats(stock.slice_(x, -1, 0, keys, clamp=False))]
-        if is_mask and form is MaskForm.SUMMARISED
-        else [x]
-    )

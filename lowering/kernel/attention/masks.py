@@ -34,6 +34,19 @@ def additive(seen: ir.TensorBox, hidden_score: float) -> ir.TensorBox:
     return mapped(seen, torch.bfloat16, lambda shown: ops.where(shown, zero(), hidden()))
 
 
+def in_base_2(mask: ir.TensorBox) -> ir.TensorBox:
+    """The mask times log2(e), in float32. The lowest float stays finite, so that a row of it has weights."""
+
+    def scaled(x: Any) -> Any:
+        x = ops.to_dtype(x, torch.float32)
+        factor, lowest = (
+            ops.constant(n, torch.float32) for n in (1 / math.log(2), torch.finfo(torch.float32).min)
+        )
+        return ops.where(ops.isinf(x), x, ops.maximum(ops.mul(x, factor), lowest))
+
+    return mapped(mask, torch.float32, scaled)
+
+
 def aligned(bias: ir.TensorBox) -> ir.TensorBox:
     """The bias itself if it is stored in aligned rows, and else a copy that is, with zeros after each row."""
     *outer, keys = bias.get_size()

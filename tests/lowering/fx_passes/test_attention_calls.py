@@ -124,7 +124,7 @@ def test_a_padding_mask_that_is_spread_over_the_queries_keeps_one_row(least, row
         positions = (torch.arange(q.shape[2], device=q.device) + 0)[None, None, :, None]
         return sdpa(q, k, v, padding.new_ones(()) & (positions >= least) & padding)
 
-    with config.patch(disable=["sdpa_mask"]), torch.no_grad():
+    with torch.no_grad():
         code = testing.generated_code(
             spread, *[meta(5, 2, 200, 32)] * 3, meta(5, 1, 1, 200, dtype=torch.bool)
         )
@@ -304,7 +304,7 @@ def test_layers_share_a_mask_that_is_never_stored_whole(arch):
         return layers(x, ((steps <= steps[:, None]) & (steps < lengths[:, None, None]))[:, None])
 
     code, rows = code_and_rows(fn, meta(2, 1000, 768), meta(2, dtype=torch.int64), arch=arch)
-    assert [row.winner.split()[0] for row in rows] == ["attention"] * 3
+    assert [row.winner.split()[0] for row in rows] == ["attention" + "_persistent" * (arch == "sm_90")] * 3
     assert not re.search(r"empty_strided_cuda\(\([^)]*1000, 1000\)", code)
     assert len(re.findall(r"empty_strided_cuda\(\(2, 1000, 32\).*int32", code)) == 1
     assert ".item()" not in code
@@ -360,7 +360,7 @@ def test_dynamic_sizes_compile_once(only, sizes):
                 for dimension in dimensions:
                     torch._dynamo.maybe_mark_dynamic(x, dimension)
             assert_close_to_float64(sdpa, args, compiled(*args))
-    assert counter.frame_count == 1 and [row.ours for row in made] == [True]
+    assert counter.frame_count == 1 and [row.ours for row in attention_rows(made)] == [True]
 
 
 def test_a_growing_cache_gets_more_programs():

@@ -112,16 +112,6 @@ def test_a_bias_is_made_contiguous_along_the_keys_and_keeps_its_broadcast():
     ] == [slice(1)]
 
 
-@pytest.mark.parametrize(("least", "narrowed"), [(0, True), (1, False)])
-def test_a_padding_mask_is_not_spread_over_the_queries(least, narrowed):
-    def fn(q, padding):
-        mask = (distance(q)[:, :1] >= least) & padding[:, None, None]
-        return sdpa(q, q, q, attn_mask=mask.expand(2, 1, TOKENS, TOKENS))
-
-    call = rewritten(fn, heads(), torch.rand(2, TOKENS, device=DEVICE) < 0.8)
-    assert (call.get("attn_mask").target is operator.getitem) == narrowed
-
-
 @pytest.mark.parametrize(
     ("then", "reordered"),
     [(lambda y, w: F.linear(y.view(2, TOKENS, -1), w), True), (lambda y, w: y * 2, False)],
