@@ -16,19 +16,17 @@ NAME = "attention_backward"
 
 #: (rows of a program's own tile, rows of a step, warps, stages), best first.
 _TILES = [(64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 4, 1)]
-_EARLY = ((), ("keys",), ("keys", "queries"))
-_FORMS = [(t, e) for t in _TILES[:2] for e in _EARLY]
 
 
 def plans(shape: Shape) -> list[Plan]:
     options = {"key_pieces": pieces(shape.key_size), "value_pieces": pieces(shape.value_size)}
     both = sum(map(covered, options.values()))
     found = []
-    for (own, step, warps, stages), early in _FORMS:
+    for own, step, warps, stages in _TILES:
         shared = 2 * own * both + stages * step * (2 * both + own * shape.bias_bytes + 8)
         if not fits(shape, shared, own * (both + 2.25 * step), warps):
             continue
-        name = f"{NAME} {own}x{step} w{warps} s{stages} e{len(early)}"
+        name = f"{NAME} {own}x{step} w{warps} s{stages}"
         walks = (
             ("queries", own, step, shape.heads * ceil_div(shape.queries, own)),
             ("keys", step, own, FloorDiv(shape.heads, shape.group) * ceil_div(shape.keys, own)),
@@ -41,7 +39,7 @@ def plans(shape: Shape) -> list[Plan]:
                 warps,
                 stages,
                 programs,
-                options=options | {"early_mask": tile in early},
+                options=options,
             )
             for tile, rows, keys, programs in walks
         )

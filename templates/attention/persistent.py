@@ -19,7 +19,6 @@ _ROWS = 64  # queries of a consumer
 _WIDEST = 256  # columns of the result that a consumer has registers for
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _MOST_STAGES = 4
-_HOLDS = (False, True)
 
 #: For each thread of a consumer and of a producer, by the number of consumers.
 _REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
@@ -42,17 +41,11 @@ def plans(shape: Shape) -> list[Plan]:
     depth, whole = (max(next_power_of_2(size), 16) for size in (shape.key_size, shape.value_size))
     width = min(whole, _WIDEST)
     tiles = next(tiles for widest, tiles in _TILES.items() if max(depth, whole) <= widest)
-    found = (
-        _plan(shape, consumers, keys, depth, width, whole // width, r)
-        for consumers, keys in tiles
-        for r in _HOLDS
-    )
+    found = (_plan(shape, consumers, keys, depth, width, whole // width) for consumers, keys in tiles)
     return list(filter(None, found))
 
 
-def _plan(
-    shape: Shape, consumers: int, keys: int, depth: int, width: int, parts: int, holds: bool
-) -> Plan | None:
+def _plan(shape: Shape, consumers: int, keys: int, depth: int, width: int, parts: int) -> Plan | None:
     query_tile, stage = 2 * consumers * _ROWS * depth, 2 * keys * (depth + width)
     room = shape.device.shared_per_program - _BARRIERS - query_tile - 2 * stage
     if room < 0:
@@ -66,17 +59,13 @@ def _plan(
     rows = consumers * _ROWS
     constants = {"BLOCK_M": _ROWS, "BLOCK_N": keys, "CONSUMERS": consumers, "PARTS": parts}
     config = Config(
-        f"{NAME} {rows}x{keys}" + " r" * (holds and len(_HOLDS) > 1),
+        f"{NAME} {rows}x{keys}",
         "attention/persistent.py.jinja",
         constants | {"DEPTH": depth, "WIDTH": width, "STAGES": stages, "QUERY_STAGES": query_stages},
         warps=4,
         stages=1,
         programs=Min(shape.heads * ceil_div(shape.queries, rows) * parts, shape.device.sms),
-        options={
-            "registers": _REGISTERS[consumers],
-            "staged": staged,
-            "holds_queries": holds and depth <= 128,
-        },
+        options={"registers": _REGISTERS[consumers], "staged": staged},
         gluon=True,
     )
     return Plan(config.name, (config,), MaskForm.SUMMARISED, needs_tma=True, interleaves_biases=True)
