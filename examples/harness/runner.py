@@ -70,25 +70,24 @@ def _side_by_side(
                 multiprocessing.connection.wait(list(running), timeout=1)
                 for sentinel in [key for key, (_, process, _) in running.items() if not process.is_alive()]:
                     label, process, file = running.pop(sentinel)
-                    yield label, _ending(file, process.exitcode, seconds)
+                    yield label, _ending(file, process.exitcode, seconds, end)
         finally:
             for _, process, _ in running.values():
                 process.kill()
 
 
-def _ending(file: Path, status: int | None, seconds: float) -> Ending:
+def _ending(file: Path, status: int | None, seconds: float, end: float | None) -> Ending:
     if file.exists():
         return Ending(**json.loads(file.read_text()))
     if status == -signal.SIGALRM:
         return Ending(failure=f"it took longer than {seconds:g} s")
-    if status == -turns.TOO_LATE:
+    if status == 1 and end and time.time() >= end:
         return Ending(failure="it was still compiling at the deadline")
     return Ending(failure=f"its process ended with status {status}")
 
 
 def _work(task: Task, file: Path, seconds: float, end: float | None, processes: int) -> None:
-    for ending_signal in (signal.SIGALRM, turns.TOO_LATE):
-        faulthandler.register(ending_signal, chain=True)  # shows where it was, then lets the signal end it
+    faulthandler.register(signal.SIGALRM, chain=True)  # shows where it was, then lets the signal end it
     signal.setitimer(signal.ITIMER_REAL, seconds)
     turns.join(end)
     if processes > 1:  # a compile often waits for one kernel, so together they get twice the cores

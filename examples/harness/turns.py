@@ -5,6 +5,7 @@ them, so two checkouts can be compared in one run.
 """
 
 import contextlib
+import faulthandler
 import fcntl
 import functools
 import os
@@ -28,9 +29,6 @@ T = TypeVar("T")
 _folder: Path | None = None  # of the locks. A process that runs alone needs none.
 _deadline: float | None = None
 _held = threading.local()
-
-#: Ends a process that is still compiling at its deadline.
-TOO_LATE = signal.SIGUSR1
 
 
 def join(deadline: float | None = None) -> None:
@@ -56,13 +54,15 @@ def gpu() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """A block that keeps the host busy, and may run kernels outside its turns. It has a deadline."""
-    with contextlib.ExitStack() as stack:
+    if _deadline is not None:
+        # It shows where the process was, and ends it. A signal would not do: Triton's LLVM swallows SIGUSR1.
+        faulthandler.dump_traceback_later(max(_deadline - time.time(), 0.01), exit=True)
+    try:
+        with _lock("machine", fcntl.LOCK_SH):
+            yield
+    finally:
         if _deadline is not None:
-            alarm = threading.Timer(_deadline - time.time(), os.kill, (os.getpid(), TOO_LATE))
-            alarm.start()
-            stack.callback(alarm.cancel)
-        stack.enter_context(_lock("machine", fcntl.LOCK_SH))
-        yield
+            faulthandler.cancel_dump_traceback_later()
 
 
 def alone() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Tasks for the benchmark's runner, which pickles them for processes of their own."""
 
 import os
+import signal
 import time
 
 import torch
@@ -23,6 +24,7 @@ def crashes():
 
 
 def hangs(started):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # as in a process that has built a Triton kernel
     with turns.compiling():
         started.touch()
         time.sleep(600)

@@ -54,11 +54,12 @@ def kernel(in_ptr0, in_ptr1, in_ptr2, out_ptr0):
         k0 = tl.load(in_ptr0 + (64000*head) + keys[:, None] * (64) + tl.arange(0, 64)[None, :], (keys[:, None] < 1000), 0.0)
         s = tl.dot(q0, tl.trans(k0))
 
-        if (start < open_first) | (start + BLOCK_N > open_end):
-            lanes = tl.arange(0, BLOCK_N)[None, :]
-            bits = tl.load(in_ptr1 + (32000*(head // 8)) + rows[:, None] * (32) + (start // 32 + 0), ((start // 32 + 0) < 32) & (rows[:, None] < 1000), 0)
-            bits = tl.where(lanes < 32, bits, tl.load(in_ptr1 + (32000*(head // 8)) + rows[:, None] * (32) + (start // 32 + 1), ((start // 32 + 1) < 32) & (rows[:, None] < 1000), 0))
-            s = tl.where(((bits >> (lanes % 32)) & 1) != 0, s, float("-inf"))
+        if ((start < open_first) | (start + BLOCK_N > open_end)):
+            word0 = tl.load(in_ptr1 + (32000*(head // 8)) + tl.minimum(rows[:, None], 1000 - 1) * (32) + (start // 32 + 0), ((start // 32 + 0) // 8 < (32) // 8), 0)
+            word1 = tl.load(in_ptr1 + (32000*(head // 8)) + tl.minimum(rows[:, None], 1000 - 1) * (32) + (start // 32 + 1), ((start // 32 + 1) // 8 < (32) // 8), 0)
+            places, bits = tl.arange(0, BLOCK_N)[None, :], word0
+            bits = tl.where(places < 32, bits, word1)
+            s = tl.where(((bits >> (places & 7)) & (1 << (places & 24))) != 0, s, float("-inf"))
         higher = tl.maximum(top, tl.max(s, 1) * 0.18033688011112042)
         w = tl.exp2(s * 0.18033688011112042 - higher[:, None])
         fade = tl.exp2(top - higher)
@@ -93,8 +94,9 @@ def kernel(in_ptr0, in_ptr1, out_ptr0):
     q0 = tl.load(in_ptr0 + (1568*head) + rows[:, None] * (32) + tl.arange(0, 32)[None, :], (rows[:, None] < 49), 0.0)
     top = tl.full((BLOCK_M,), -3.4028234663852886e+38, tl.float32)
     s0 = tl.dot(q0, tl.trans(k0_0))
+    bias0 = tl.load(in_ptr1 + (2752*((head % 3))) + tl.minimum(rows[:, None], 49 - 1) * (56) + keys0[None, :], (keys0[None, :] // 8 < (56) // 8), 0.0)
     s0 *= 0.1767766952966369
-    s0 += tl.load(in_ptr1 + (2752*((head % 3))) + rows[:, None] * (56) + keys0[None, :], (keys0[None, :] < 56) & (rows[:, None] < 49), 0.0).to(tl.float32)
+    s0 += bias0.to(tl.float32)
     s0 = tl.where((keys0[None, :] < 49), s0, float("-inf"))
     top = tl.maximum(top, tl.max(s0, 1))
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -118,7 +120,7 @@ def test_decoding():
         """\
 def kernel(in_ptr0, in_ptr1, in_ptr2, out_ptr0):
     BLOCK_M: tl.constexpr = 16
-    BLOCK_N: tl.constexpr = 64
+    BLOCK_N: tl.constexpr = 128
     GROUP: tl.constexpr = 4
     SCAN: tl.constexpr = 2048
     INDEX: tl.constexpr = tl.int32
@@ -126,24 +128,14 @@ def kernel(in_ptr0, in_ptr1, in_ptr2, out_ptr0):
     overlap.await_earlier()
     overlap.admit_next()
     program = tl.program_id(0).to(INDEX)
-    splits = 32
+    splits = 16
     split, head = program % splits, program // splits * GROUP
     # A row of the tile is one query of one head. Spare rows repeat others, and are not stored.
     slots = tl.arange(0, BLOCK_M)
     exists = slots < 4
     heads, rows = head + slots // 1 % GROUP, slots % 1
     q0 = tl.load(in_ptr0 + (64*heads[:, None]) + rows[:, None] * (0) + tl.arange(0, 64)[None, :])
-    # The keys from the first to the last that any of the queries sees.
-    first, end = tl.full((), 1 << 30, tl.int32), tl.full((), 0, tl.int32)
-    for row in range(1):
-        lowest, highest = tl.full((SCAN,), 1 << 30, tl.int32), tl.zeros((SCAN,), tl.int32)
-        for base in range(0, 2048, SCAN):
-            places = (base + tl.arange(0, SCAN)).to(tl.int32)
-            seen = tl.load(in_ptr2 + places, (places < 2048), 0)
-            lowest = tl.minimum(lowest, tl.where(seen, places, 1 << 30))
-            highest = tl.maximum(highest, tl.where(seen, places + 1, 0))
-        first, end = tl.minimum(first, tl.min(lowest)), tl.maximum(end, tl.max(highest))
-    first = tl.minimum(first, end) // 16
+    first, end = 0, 2048
     # The programs of a head share those evenly, in steps of 16 keys.
     share = tl.cdiv(tl.cdiv(end, 16) - first, splits)
     own = (first + split * share) * 16
@@ -151,25 +143,27 @@ def kernel(in_ptr0, in_ptr1, in_ptr2, out_ptr0):
     top = tl.full((BLOCK_M,), -3.4028234663852886e+38, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     acc0 = tl.zeros((BLOCK_M, 64), tl.float32)
-    # If the loop started at `own`, Triton 3.9 would lose the alignment of its loads, and not pipeline them.
-    for done in range(0, own_end - own, BLOCK_N):
-        keys = (own + done + tl.arange(0, BLOCK_N)).to(INDEX)
-        k0 = tl.load(in_ptr1 + (131072*(head // 4)) + keys[:, None] * (64) + tl.arange(0, 64)[None, :], (keys[:, None] < own_end), 0.0)
-        s = tl.dot(q0, tl.trans(k0))
+    done = 0
+    keys = (own + done + tl.arange(0, BLOCK_N)).to(INDEX)
+    k0 = tl.load(in_ptr1 + (131072*(head // 4)) + keys[:, None] * (64) + tl.arange(0, 64)[None, :], (keys[:, None] < own_end), 0.0)
+    v0 = tl.load(in_ptr1 + (131072*(head // 4)) + keys[:, None] * (64) + tl.arange(0, 64)[None, :], (keys[:, None] < own_end), 0.0)
 
-        s = tl.where(tl.load(in_ptr2 + keys[None, :], (keys[None, :] < 2048), 0), s, float("-inf"))
+    mask = tl.load(in_ptr2 + keys[None, :], (keys[None, :] // 8 < (2048) // 8), 0)
+    s = tl.dot(q0, tl.trans(k0))
 
-        s = tl.where(keys[None, :] < own_end, s, float("-inf"))
-        higher = tl.maximum(top, tl.max(s, 1) * 0.18033688011112042)
-        w = tl.exp2(s * 0.18033688011112042 - higher[:, None])
-        fade = tl.exp2(top - higher)
-        top, total = higher, total * fade + tl.sum(w, 1)
-        w = w.to(tl.bfloat16)
-        v0 = tl.load(in_ptr1 + (131072*(head // 4)) + keys[:, None] * (64) + tl.arange(0, 64)[None, :], (keys[:, None] < own_end), 0.0)
-        acc0 = tl.dot(w, v0, acc0 * fade[:, None])
+    s = tl.where(mask, s, float("-inf"))
+
+    s = tl.where(keys[None, :] < own_end, s, float("-inf"))
+    higher = tl.maximum(top, tl.max(s, 1) * 0.18033688011112042)
+    w = tl.exp2(s * 0.18033688011112042 - higher[:, None])
+    fade = tl.exp2(top - higher)
+    top, total = higher, total * fade + tl.sum(w, 1)
+    w = w.to(tl.bfloat16)
+
+    acc0 = tl.dot(w, v0, acc0 * fade[:, None])
     parts = rows * splits + split
-    tl.store(out_ptr0 + (2176*heads[:, None]) + parts[:, None] * (68) + tl.arange(0, 64)[None, :], acc0, exists[:, None])
-    tl.store(out_ptr0 + (2176*heads) + parts * (68) + 64, top * 0.6931471805599453, exists)
-    tl.store(out_ptr0 + (2176*heads) + parts * (68) + 65, total, exists)
+    tl.store(out_ptr0 + (1088*heads[:, None]) + parts[:, None] * (68) + tl.arange(0, 64)[None, :], acc0, exists[:, None])
+    tl.store(out_ptr0 + (1088*heads) + parts * (68) + 64, top * 0.6931471805599453, exists)
+    tl.store(out_ptr0 + (1088*heads) + parts * (68) + 65, total, exists)
 """,
     )
