@@ -91,7 +91,7 @@ PROGRAMS = {
         lambda q: sdpa(q, q, q, torch.ones(64, 64, dtype=torch.bool, device=q.device).tril()),
         HEADS,
     ),
-    "attention": (sdpa, *[meta(2, 8, 512, 64)] * 3),
+    "attention": (sdpa, HEADS, *[meta(2, 8, 512, 64)] * 2),
     "attention_persistent": (sdpa, *[meta(2, 8, 512, 64)] * 3),
     "attention_short": (sdpa, HEADS, HEADS, HEADS),
     "attention_decode": (sdpa, meta(2, 8, 1, 64), *[meta(2, 8, 512, 64)] * 2),
@@ -173,7 +173,13 @@ def program_for(name):
 def used(name, disable):
     (fn, *args), context = program_for(name)
     torch._dynamo.reset()
-    with context, config.patch(disable=disable), torch.no_grad(), decisions() as made, rewrites() as rows:
+    with (
+        context,
+        config.patch(disable=disable),
+        torch.no_grad(),
+        decisions() as made,
+        rewrites(without="") as rows,
+    ):
         code = testing.generated_code(fn, *args)
     return {name for row in (*made, *rows) for name in row.optimisations}, code
 

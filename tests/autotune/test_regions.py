@@ -299,7 +299,7 @@ def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, clock
         for rows in (4, 7):
             torch._dynamo.mark_dynamic(x := random(rows, 6, 16).round(), 0)
             assert_same(compiled(x, w.round()), fn(x, w.round()))
-    assert [bool(row.times) for row in made if row.winner == "bmm_to_mm"] == [True]
+    assert [bool(row.times) for row in made] == [True]
 
 
 def test_tuning_leaves_the_random_state_alone(run):

@@ -45,11 +45,11 @@ def decisions():
 
 
 @contextlib.contextmanager
-def rewrites():
-    """As `decisions`, for the rows of the other optimisations."""
+def rewrites(without="index_division"):
+    """As `decisions`, for the other optimisations. Most dynamic kernels get the one that is left out."""
     made, before = [], len(inductor_ext.report().rewrites)
     yield made
-    made += inductor_ext.report().rewrites[before:]
+    made += [row for row in inductor_ext.report().rewrites[before:] if row.winner != without]
 
 
 @contextlib.contextmanager

@@ -67,7 +67,9 @@ def sources_of(fn, *args, arch="sm_90"):
 
 
 @pytest.mark.parametrize("target", ["sm_90", *slow("sm_90 attention_persistent", "sm_80", "sm_100")])
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "call", ["biased", "decode", "backward", *slow("short", "window", "prefill", "padded", "capped")]
+)
 def test_the_first_plan(call, target):
     """The target is an architecture, then what is switched off."""
     arch, *disabled = target.split()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext.autotune.region import Candidate, Region, close
@@ -16,6 +17,7 @@ from . import _graph, masks
 from ._graph import example
 
 BY_TOKEN = [0, 2, 1, 3]  # the order in memory in which the heads of a token lie side by side
+_GAP = 64  # elements, which keep every alignment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +97,7 @@ def with_its_backward_pass(forward: Region, order: Sequence[int]) -> Region:
     node, learned = forward.node, [x.requires_grad for x in forward.inputs]
     with _graph.trying(node, lambda *_: None):
         gradient = laid_out(_graph.stand_ins(node), order)
+        spaced = list(map(_with_other_strides, forward.inputs))
 
     def both_passes(attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[torch.Tensor]:
         with _graph.with_autograd():
@@ -104,7 +107,7 @@ def with_its_backward_pass(forward: Region, order: Sequence[int]) -> Region:
 
     return dataclasses.replace(
         forward,
-        inputs=[*forward.inputs, gradient],
+        inputs=[*spaced, gradient],
         stock=functools.partial(both_passes, forward.stock),
         candidates=[
             dataclasses.replace(it, function=functools.partial(both_passes, it.function))
@@ -115,3 +118,18 @@ def with_its_backward_pass(forward: Region, order: Sequence[int]) -> Region:
         # Under autocast a float32 input's gradient has been through 16 bits.
         agrees=functools.partial(close, rounding=torch.finfo(gradient.dtype).eps),
     )
+
+
+def _with_other_strides(x: torch.Tensor) -> torch.Tensor:
+    """A tensor like `x`, with a gap after each entry of its outermost dimension if it has four.
+
+    Torch keeps one plan of cuDNN's backward pass for each layout of Q, K and V, whatever the layout of the
+    result's gradient. We only guess that one, and a plan for a wrong guess would spoil the model's gradients.
+    """
+    strides = list(x.stride())
+    steps = [
+        d for d in order_of(x) if d < 3 and not statically_known_true((x.shape[d] == 1) | (strides[d] == 0))
+    ]
+    if x.dim() == 4 and steps:
+        strides[steps[0]] += _GAP
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)

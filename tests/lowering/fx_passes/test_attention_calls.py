@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from helpers.attention import (
-    ATTENTION,
     added,
     assert_close_to_float64,
     attention_rows,
@@ -20,10 +19,10 @@ from helpers.attention import (
 from helpers.gpu_attention import as_on_a_gpu
 from helpers.support import DEVICE, INF, bf16, f32, forced, launches, meta, rewrites
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.fx_passes.pad_mm import pad_bmm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from inductor_ext import config, testing
-from inductor_ext.testing import _code
 
 
 def swin(q, k, v, bias, shift):
@@ -86,14 +85,13 @@ def test_attention_that_is_written_out(fn):
     check(fn, *WRITTEN_OUT[fn]())
 
 
-def test_products_that_inductor_has_padded(monkeypatch):
-    monkeypatch.setitem(_code._NOTHING_RUNS, "shape_padding", True)
-    args = *[meta(8, 3, 49, 32)] * 3, meta(3, 49, 49), meta(2, 49, 49)
-    with torch._inductor.config.patch(force_shape_pad=True), torch.no_grad():
-        with config.patch(disable=ATTENTION):
-            assert "56, 56" in testing.generated_code(swin, *args)
-        code = testing.generated_code(swin, *args)
-    assert "attention_short" in code and "56, 56" not in code
+def test_products_that_inductor_has_padded():
+    product = torch.compiler.allow_in_graph(lambda *args: pad_bmm(*args))
+
+    def padded(q, k, v):
+        return product(product(q, k.mT, 7, 0, 7).softmax(-1), v, 7, 7, 0)
+
+    check(padded, *(x[0] for x in operands(49, 49)))
 
 
 @pytest.mark.parametrize(("fill", "kernels"), [(0.0, 1), (1.0, 0)])

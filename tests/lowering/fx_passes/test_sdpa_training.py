@@ -236,6 +236,14 @@ def test_both_passes_are_timed_and_the_mask_is_dropped_only_if_that_is_no_slower
     assert (row.ours, ran) == ((True, dropped) if ours == 50 else (False, masked))
 
 
+def test_the_timed_passes_leave_no_cudnn_plan_for_the_models_own_strides(tuned, monkeypatch):
+    seen, trace = [], standalone.trace
+    monkeypatch.setattr(standalone, "trace", lambda fn, its: seen.append(its[0].stride) or trace(fn, its))
+    q, k, v = operands()
+    row, _ = tuned(lambda q, k, v: sdpa(q, k, v, causal()), [q, k, v])
+    assert row.ours and seen and q.stride() not in seen
+
+
 def test_a_wrong_gradient_keeps_the_mask(tuned, monkeypatch):
     def wrong_only_in_the_gradient(change, call, tensors, dtype):
         return {"key": tensors["key"] * 2 - tensors["key"].detach()} if change.arguments else {}
