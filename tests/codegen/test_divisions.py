@@ -61,3 +61,15 @@ def test_an_index_of_32_bits_is_divided_in_32_bits(rows, narrowed):
     torch._dynamo.mark_dynamic(x, 0)
     divisions = re.findall(r"x\d+ = .*xindex.*ks\d.*", testing.generated_code(all_pairs, x))
     assert divisions and all(("tl.int32" in line) == narrowed for line in divisions)
+
+
+@pytest.mark.filterwarnings("error:inductor_ext")
+@inductor_config.patch(
+    combo_kernels=True, combo_kernel_foreach_dynamic_shapes=True, benchmark_combo_kernel=False
+)
+def test_kernels_that_inductor_has_combined_are_left_alone():
+    x, y = meta(300, 3), meta(200, 5)
+    for it in (x, y):
+        torch._dynamo.mark_dynamic(it, 0)
+    code = testing.generated_code(lambda x, y: (all_pairs(x), all_pairs(y)), x, y)
+    assert "num_xblocks_1" in code and "tl.cast(ks" not in code

@@ -110,3 +110,14 @@ def test_the_persistent_kernel_takes_every_block_that_is_seen_once(case):
     scores, sums = ([pair for pair in taken if bool(pair[0]) == of_queries] for of_queries in (True, False))
     assert sorted(scores) == sorted(pair for pair, _ in wanted)
     assert sorted(value for _, value in sums) == sorted(value for _, (_, value) in wanted)
+
+
+@pytest.mark.filterwarnings("error:inductor_ext")
+def test_an_operand_with_more_dimensions_than_tma_has_is_copied():
+    def attend(x):
+        x = x.permute(3, 2, 1, 0, 4, 5)
+        return (x @ x.mT).softmax(-1) @ x
+
+    with config.patch(_only="attention_persistent"):
+        (source,) = sources_of(attend, meta(2, 3, 4, 5, 100, 32))
+    assert re.findall(r"make_tensor_descriptor\(.*?, (\[.*?\])", source) == ["[120, 100, 32]"] * 3

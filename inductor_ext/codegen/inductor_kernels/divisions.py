@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.virtualized import V
 
 from inductor_ext import _record, _target
@@ -57,7 +59,9 @@ def narrowed(source: str, kernel: Any) -> str:
         narrow = _SIZE.sub(r"tl.cast(\g<0>, tl.int32)", value)
         return line[0] if narrow == value else f"{start}({narrow}).to(tl.int64)"
 
-    amended = _SPLIT.sub(in_32_bits, source)
+    # A template must stay as it was timed, and a combined kernel has an index of each of its parts.
+    is_plain = isinstance(kernel, TritonKernel) and not isinstance(kernel, TritonTemplateKernel)
+    amended = _SPLIT.sub(in_32_bits, source) if is_plain else source
     if amended == source or kernel.index_dtype != "tl.int32":
         return source
     if not (_target.enabled("index_division") and _target.serves(V.graph.get_current_device_or_throw())):
