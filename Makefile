@@ -8,7 +8,8 @@ JOBS ?= logical
 BETWEEN ?= 2.12 2.13 2.14 2.15
 # What runs on those: the self-check, the offline builds, the dry run, and the tests that lean most on torch's internals.
 NEAR_TORCH := tests/test_main.py tests/templates/test_builds.py tests/test_dry_run.py tests/test_patches.py \
-	tests/test_private_names.py tests/autotune/test_selector.py tests/autotune/test_regions.py
+	tests/test_private_names.py tests/autotune/test_selector.py tests/autotune/test_regions.py \
+	tests/templates/test_attention_builds.py
 VENV := .venv$(if $(TORCH),-$(TORCH))
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation
 

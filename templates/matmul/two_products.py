@@ -7,8 +7,10 @@ import dataclasses
 
 import sympy
 
+from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
+from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.tensor import Tensor
@@ -16,6 +18,7 @@ from inductor_ext.problem.tensor import Tensor
 from ..base import Config, Strategy
 from ..heuristics import cost
 from ..heuristics.tile import Tile
+from . import pingpong
 from .gemm import GemmProblem
 from .problem import Problem
 
@@ -23,6 +26,8 @@ from .problem import Problem
 # loads and stores more than `_FEW_TILES`.
 _MOST_SUMS, _FEW_TILES = 64, 3
 _MOST_WARPS = 8  # more would leave each thread fewer registers
+_MOST_THIN_K = 64
+_LONGEST_SIDE = 128  # of a tile of `pingpong`. A larger one leaves no registers for the second product.
 _FLOAT32_STEP = 16  # of K. Multiply-adds outside the tensor cores are unrolled, and hold their operands.
 
 
@@ -99,6 +104,36 @@ class WithSecond:
             if warps <= _MOST_WARPS and "SPLITS" not in config.constants:
                 found.append(_with_second(dataclasses.replace(config, warps=warps), problem))
         return found
+
+
+class WithThinSecond:
+    """Offers configs of `pingpong` that compute the second product in their unrolled epilogue.
+
+    It runs under the other consumer's main loop, and reads its operands by pointers. So it must be as thin as
+    an adapter.
+    """
+
+    NAME = pingpong.NAME
+
+    def configs(self, problem: TwoProducts, epilogue: Epilogue) -> list[Config]:
+        first, second = problem.first, problem.second
+        assert isinstance(first, Problem)
+        if second.dtype not in HALVES or second.k > _MOST_THIN_K or second.bias or second.size[0] != 1:
+            raise Unsupported(
+                f"the second product must be one of 16 bits, with no bias and a K up to {_MOST_THIN_K}"
+            )
+        return [
+            dataclasses.replace(
+                config,
+                template="matmul/two_products_pingpong.py.jinja",
+                cycles=config.cycles + second.arch.load_latency + cost.traffic(second, 0),
+                problem=problem,
+            )
+            for config in pingpong.configs(first, epilogue)
+            if not (config.options["looped"] or config.options["cooperative"])
+            and config.constants["CONSUMERS"] == 2
+            and max(config.constants["BLOCK_M"], config.constants["BLOCK_N"]) <= _LONGEST_SIDE
+        ]
 
 
 def _with_second(config: Config, problem: TwoProducts) -> Config:

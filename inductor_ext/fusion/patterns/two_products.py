@@ -16,7 +16,7 @@ from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.templates import conv
 from inductor_ext.templates.conv import implicit_gemm
 from inductor_ext.templates.matmul import Problem, tensor_core
-from inductor_ext.templates.matmul.two_products import TwoProducts, WithSecond
+from inductor_ext.templates.matmul.two_products import TwoProducts, WithSecond, WithThinSecond
 
 from ..group import FusionGroup
 from ..merge import Proposal, require_in_step
@@ -25,6 +25,8 @@ from . import _matmul
 
 NAME = "two_products"
 
+_FOR_MATMUL = WithSecond(tensor_core), WithThinSecond()
+_FOR_CONVOLUTION = (WithSecond(implicit_gemm),)
 _MOST_FLOAT32_K = 64  # a float32 product runs outside the tensor cores, so it must be as thin as an adapter
 
 
@@ -49,8 +51,8 @@ def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedu
         except Unsupported as error:
             refusal = error
             continue
-        strategy = WithSecond(tensor_core if isinstance(pair.first, Problem) else implicit_gemm)
-        return Proposal([other, group], pair, regions, [strategy], needs_timing=True)
+        strategies = _FOR_MATMUL if isinstance(pair.first, Problem) else _FOR_CONVOLUTION
+        return Proposal([other, group], pair, regions, strategies, needs_timing=True)
     if refusal:
         raise refusal
     return None

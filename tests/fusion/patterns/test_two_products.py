@@ -19,6 +19,7 @@ from helpers.support import (
     matches_eager,
     merged,
     meta,
+    slow,
 )
 from helpers.support import quarters as q
 
@@ -186,3 +187,27 @@ def test_it_is_one_kernel_that_builds_cleanly(fn, args, tile, arch):
     (build,) = offline.build_all(arch, kernel_sources(code, "tem"))
     assert (build.get("error"), build["spilled"], build["warnings"]) == (None, 0, [])
     assert ("wgmma.mma_async" if arch == "sm_90" else "mma.sync") in build["ptx"]
+
+
+def input_gradient(grad, w, thin, down):
+    return grad @ w + thin @ down
+
+
+@pytest.mark.parametrize("backward", [False, *slow(True)])
+def test_on_hopper_an_update_is_taken_in_the_epilogue_of_pingpong(backward):
+    fn, up = (input_gradient, meta(16, 1024)) if backward else (parts.with_update, meta(1024, 16))
+    with config.patch(mode="force", effort="none", _only="pingpong"):
+        code = testing.generated_code(fn, X, W, THIN, up)
+    assert (launches(code), code.count("= empty_strided_cuda(")) == (["template"], 1)
+    (build,) = offline.build_all("sm_90", kernel_sources(code, "tem"))
+    assert (build.get("error"), build["spilled"], build["warnings"]) == (None, 0, [])
+    assert "wgmma.mma_async" in build["ptx"] and "mma.sync" in build["ptx"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
+@pytest.mark.parametrize("rank", [8, 16, 40])
+def test_pingpong_gives_eagers_result(rank):
+    args = q(3, 333, 520), q(1000, 520), q(3, 333, rank), q(1000, rank)
+    *_, update = merged(NAME, parts.with_update, *args, only="pingpong")
+    assert update.winner.startswith("pingpong")
