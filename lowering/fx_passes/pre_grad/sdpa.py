@@ -58,9 +58,8 @@ def _for_inference(graph: Graph, updates: Updates) -> dict[Node, Change]:
     calls = list(
         _graph.calls(graph, F.scaled_dot_product_attention, _PARAMETERS, ["sdpa_mask", "sdpa_query"])
     )
-    is_causal = functools.cache(
-        functools.partial(masks.is_causal, updates=updates)
-    )  # layers share their mask
+    # Layers share their mask.
+    is_causal = functools.cache(functools.partial(masks.is_causal, updates=updates))
     can_try = bool(calls) and not _switches.calls_sdpa_kernel(graph)
     return {
         node: change
