@@ -45,8 +45,14 @@ class AttentionCheck:
 
     def run(self, device: str) -> tuple[bool, str]:
         """Whether it passed, and a verdict to print. A strategy that the device lacks passes."""
+        # Here, since this module must load even under a torch that the templates do not support.
+        from .problem.device import Device
+        from .templates.attention import persistent
+
         if self.label in config.disable:
             return True, "not supported: it is switched off"
+        if self.label == persistent.NAME and not persistent.runs_on(Device.of(torch.device(device))):
+            return True, "not supported: it is in Gluon, and needs a GPU of sm_90"
         *floats, seen = self.operands(device)
         wide = [x.detach().cpu().double().requires_grad_(x.requires_grad) for x in floats]
         exact = self._results(torch.nn.functional.scaled_dot_product_attention(*wide, seen.cpu()), wide)

@@ -26,7 +26,7 @@ def test_it_prints_the_versions_and_checks_every_strategy():
                 rf"^{op} +{strategy.NAME}\b.* (ok|not supported: .*(sm_|Gluon).*)$", text, re.M
             ), text
     for strategy in (*attention.FORWARD, *attention.BACKWARD):
-        in_gluon = "|not supported: .*" if strategy is attention.persistent else ""
+        in_gluon = "|not supported: .*sm_90" if strategy is attention.persistent else ""
         assert re.search(rf"^attention +{strategy.NAME} +(ok{in_gluon})$", text, re.M), text
 
 

@@ -22,7 +22,8 @@ def plans(shape: Shape) -> list[Plan]:
     options = {"key_pieces": pieces(shape.key_size), "value_pieces": pieces(shape.value_size)}
     both = sum(map(covered, options.values()))
     found = []
-    for own, step, warps, stages in _TILES:
+    # Without wgmma the operands take registers too, and the longer steps spill.
+    for own, step, warps, stages in _TILES if shape.has_wgmma else sorted(_TILES, key=lambda tile: tile[1]):
         shared = 2 * own * both + stages * step * (2 * both + own * shape.bias_bytes + 8)
         if not fits(shape, shared, own * (both + 2.25 * step), warps):
             continue

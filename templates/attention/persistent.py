@@ -8,6 +8,7 @@ softmax runs under another's MMAs. With 64 queries in a program, as in `flash`, 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch.utils._sympy.functions import Min
 
+from inductor_ext.problem.device import Device
 from inductor_ext.problem.tensor import ceil_div
 from inductor_ext.templates.base import Config
 
@@ -31,9 +32,12 @@ _TILES = {
 }
 
 
+def runs_on(device: Device) -> bool:
+    return device.capability == (9, 0) and not device.interpreted
+
+
 def plans(shape: Shape) -> list[Plan]:
-    device = shape.device
-    if device.interpreted or device.capability != (9, 0) or not shape.rows_are_aligned:
+    if not (runs_on(shape.device) and shape.rows_are_aligned):
         return []
     if min(map(shape.hint, (shape.queries, shape.keys))) <= _ROWS:
         return []
