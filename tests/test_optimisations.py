@@ -178,7 +178,7 @@ def used(name, disable):
         config.patch(disable=disable),
         torch.no_grad(),
         decisions() as made,
-        rewrites(without="") as rows,
+        rewrites() as rows,
     ):
         code = testing.generated_code(fn, *args)
     return {name for row in (*made, *rows) for name in row.optimisations}, code

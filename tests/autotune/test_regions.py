@@ -295,7 +295,10 @@ def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, clock
         return torch.bmm(x.transpose(0, 1), w.expand(x.shape[1], -1, -1)).relu()
 
     compiled, w = torch.compile(fn), random(16, 24)
-    with config.patch(mode="auto", effort="quick", disable=_optimisations.STRATEGIES), rewrites() as made:
+    with (
+        config.patch(mode="auto", effort="quick", disable=_optimisations.STRATEGIES),
+        rewrites(without="index_division") as made,
+    ):
         for rows in (4, 7):
             torch._dynamo.mark_dynamic(x := random(rows, 6, 16).round(), 0)
             assert_same(compiled(x, w.round()), fn(x, w.round()))

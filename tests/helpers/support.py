@@ -45,8 +45,8 @@ def decisions():
 
 
 @contextlib.contextmanager
-def rewrites(without="index_division"):
-    """As `decisions`, for the other optimisations. Most dynamic kernels get the one that is left out."""
+def rewrites(without=None):
+    """As `decisions`, for the rows of the other optimisations, apart from the one named `without`."""
     made, before = [], len(inductor_ext.report().rewrites)
     yield made
     made += [row for row in inductor_ext.report().rewrites[before:] if row.winner != without]

@@ -9,7 +9,7 @@ from helpers import offline
 from helpers.rehearsal import Rehearsal
 from helpers.support import INF, f32, kernel_sources, meta, slow
 
-from inductor_ext import config, testing
+from inductor_ext import _compat, config, testing
 from inductor_ext.problem.device import MODELS
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ def sources_of(fn, *args, arch="sm_90"):
 def test_the_first_plan(call, target):
     """The target is an architecture, then what is switched off."""
     arch, *disabled = target.split()
-    if (call, arch) == ("biased", "sm_100"):
+    if (call, arch, _compat.TORCH) == ("biased", "sm_100", (2, 14)):
         pytest.skip("under torch 2.14, `attention_short` spills 152 bytes here")
     with config.patch(disable=disabled):
         sources = sources_of(*CALLS[call], arch=arch)
@@ -123,3 +123,22 @@ def test_an_operand_with_more_dimensions_than_tma_has_is_copied():
     with config.patch(_only="attention_persistent"):
         (source,) = sources_of(attend, meta(2, 3, 4, 5, 100, 32))
     assert re.findall(r"make_tensor_descriptor\(.*?, (\[.*?\])", source) == ["[120, 100, 32]"] * 3
+
+
+def test_a_shared_bias_is_loaded_in_vectors_and_the_last_keys_get_a_narrower_step():
+    (source,) = sources_of(*CALLS["biased"])
+    assert "bias_columns" in source and ".slice(0, 32)" in source
+
+
+def test_a_row_of_bias_is_added_in_base_2():
+    x = heads(2, 4, 512, 64)
+    (source,) = sources_of(forward, x, x, meta(2, 1, 1, 512))
+    assert "tl.exp2((top - higher)" not in source and "tl.exp2(top - higher)" in source
+
+
+def test_rows_that_are_not_aligned_keep_the_kernels_without_tma():
+    def attend(x):
+        return (x @ x.mT).softmax(-1) @ x
+
+    (source,) = sources_of(attend, meta(2, 4, 512, 67)[..., :64])
+    assert "make_tensor_descriptor" not in source and "tl.dot" in source

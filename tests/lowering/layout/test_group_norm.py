@@ -142,7 +142,7 @@ def test_one_compile_serves_every_size(dtype):
         for images, height, width in [(2, 6, 40), (3, 7, 5), (2, 2, 301)]
     )
     torch._dynamo.mark_dynamic(first, [0, 2, 3])
-    with forced(), rewrites() as rows:
+    with forced(), rewrites(without="index_division") as rows:
         assert_within_contract(normalised, (first, *affine), fn(first, *affine))
         with torch.compiler.set_stance("fail_on_recompile"):
             for x in others:
@@ -222,7 +222,7 @@ def test_patches_are_as_accurate_as_eager(groups, affine, dtype, sizes, monkeypa
     def fn(x, *affine):
         return F.group_norm(x, groups, *affine)
 
-    with rewrites() as rows:
+    with rewrites(without="index_division") as rows:
         results = at_each_size(fn, make, sizes)
     assert [row.winner for row in rows] == ["group_norm"]
     for args, got in results:

@@ -82,7 +82,7 @@ def test_dynamic_sizes_need_no_recompile(layout, options, monkeypatch):
     def make(images, before, after):
         return layout(torch.randn(images, 16, *before, device=DEVICE, dtype=f16)), torch.empty(after)
 
-    with rewrites() as rows:
+    with rewrites(without="index_division") as rows:
         results = at_each_size(fn, make, [(2, (3, 5), (7, 11)), (3, (9, 8), (4, 6)), (2, (4, 2), (4, 19))])
     assert [row.winner for row in rows] == ["upsample"]
     for (x, like), got in results:
@@ -188,7 +188,7 @@ def test_a_dynamic_resize_that_is_left_to_stock_is_right_at_other_sizes(monkeypa
     def make(before, after):
         return torch.randn(1, 2, *before, device=DEVICE, dtype=f16), torch.empty(after)
 
-    with rewrites() as rows:
+    with rewrites(without="index_division") as rows:
         results = at_each_size(fn, make, [((3, 5), (7, 11)), ((9, 8), (4, 13))])
     assert not rows
     for (x, like), got in results:
