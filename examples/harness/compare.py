@@ -117,7 +117,7 @@ def job(name: str, caches: Path, options: argparse.Namespace) -> dict[str, Any]:
 def _eagers_result(name: str) -> torch.Tensor:
     _progress(name, "eager")
     run = jobs.build(name, None)
-    with _in_turn_if_eager("eager"):
+    with turns.gpu():  # cuDNN times its kernels in this first run
         return run().clone()
 
 

@@ -2,7 +2,7 @@
 
 A producer warp loads each operand by TMA, so the next tile's loads run under this one's work. Each consumer
 warpgroup takes 64 of the tile's queries. They share the keys and values but do not run in step, so one's
-softmax runs under another's MMAs. With 64 queries in a program, as in `flash`, L2's bandwidth is the bound.
+softmax can run during another's MMAs.
 """
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2

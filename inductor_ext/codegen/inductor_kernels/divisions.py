@@ -1,4 +1,4 @@
-"""Makes the divisions cheaper with which Inductor's kernels split an index by dynamic sizes."""
+"""Cheaper divisions for Inductor's kernels, where they split a flat index by dynamic sizes."""
 
 import math
 import re
@@ -46,7 +46,7 @@ def shortened(source: str, kernel: Any) -> str:
 
 
 def narrowed(source: str, kernel: Any) -> str:
-    """Divides in 32 bits. Inductor passes sizes as 64-bit integers, and a GPU has no instruction for either.
+    """Divides in 32 bits. Inductor passes sizes in 64 bits, and that division takes far more instructions.
 
     before:  x2 = xindex // ks0
     after:   x2 = (xindex // tl.cast(ks0, tl.int32)).to(tl.int64)
@@ -59,7 +59,7 @@ def narrowed(source: str, kernel: Any) -> str:
         narrow = _SIZE.sub(r"tl.cast(\g<0>, tl.int32)", value)
         return line[0] if narrow == value else f"{start}({narrow}).to(tl.int64)"
 
-    # A template must stay as it was timed, and a combined kernel has an index of each of its parts.
+    # A template must stay as it was timed, and a combo kernel has no single index dtype.
     is_plain = isinstance(kernel, TritonKernel) and not isinstance(kernel, TritonTemplateKernel)
     amended = _SPLIT.sub(in_32_bits, source) if is_plain else source
     if amended == source or kernel.index_dtype != "tl.int32":

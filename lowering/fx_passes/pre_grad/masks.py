@@ -90,7 +90,10 @@ def _without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
 
 
 def fill(mask: torch.Tensor, dropped: bool, causal: bool) -> None:
-    """Gives a random mask the values of the constant that is `dropped`: causal, or hiding nothing."""
+    """Prepares the random mask of a benchmark.
+
+    A mask that the change drops gets the values of the real one: `causal`, or hiding nothing.
+    """
     own = _without_repeats(mask)
     if dropped:
         seen = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device)

@@ -62,10 +62,10 @@ def aligned(bias: ir.TensorBox) -> ir.TensorBox:
 
 
 def interleaved(bias: ir.TensorBox) -> ir.TensorBox:
-    """A copy in which the 8 of each 32 columns that one thread holds in an MMA's result lie side by side.
+    """A copy with its columns reordered, so that a thread can load its part of a row in one vector.
 
-    In the plain order a thread loads 4 bytes at a time, and a warp's load touches 8 cache lines. L1 is then
-    the bound.
+    Of each 32 columns of an MMA's result, a thread holds four pairs that are 8 apart. Here those 8 values lie
+    side by side.
     """
     *outer, keys = bias.get_size()
     load = bias.make_loader()

@@ -30,7 +30,7 @@ def as_matrices(x: ir.TensorBox, source: Source) -> ir.TensorBox:
 
 
 def storage_for(x: ir.TensorBox, term: Source, call: Call, plan: Plan) -> Storage:
-    """Any but the plain one takes a copy, so it is only for a term that is much smaller than the scores."""
+    """How to store a term. The forms other than `PLAIN` are copies, so only small terms get them."""
     is_one_row = as_matrices(x, term).get_size()[-2] == 1
     if term is not call.mask:
         is_shared = bool(term.broadcasts) and not is_one_row

@@ -4,7 +4,7 @@ It pads the operands at their ends, and cuts the result to size again. It decide
 the same attention may be padded in one compile and not in the next.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -12,36 +12,34 @@ from . import calls
 from .sources import aten, sizes
 
 
-def operands(product: Node) -> tuple[Node, Node]:
-    """Those whose product is `result(product)`."""
-    return (_parts(product) or (product, *product.args[-2:]))[1:]
+class Product(NamedTuple):
+    result: Node
+    left: Node
+    right: Node
 
 
-def result(product: Node) -> Node:
-    return (_parts(product) or (product,))[0]
-
-
-def product_of(node: Node) -> Node | None:
-    """The `bmm` whose `result` the node is."""
-    product = node
-    while _keeps_the_start(product):
-        product = product.args[0]
-    return product if product.target is aten.bmm.default and result(product) is node else None
-
-
-def _parts(product: Node) -> tuple[Node, Node, Node] | None:
-    """The result that is cut to size and the plain operands, if the padding changes nothing in that."""
+def removed(product: Node) -> Product:
+    """The product without its padding, or as it stands if it has none that is cut off again."""
+    as_it_stands = Product(product, *product.args[-2:])
     if product.target is not aten.bmm.default:
-        return None
+        return as_it_stands
     left, right = map(_unpadded, product.args)
     (batch, rows, depth), (_, right_depth, columns) = sizes(left), sizes(right)
     last = product
     while sizes(last) != (batch, rows, columns):
         user = calls.only_user(last)
         if not (user and _keeps_the_start(user)):
-            return None
+            return as_it_stands
         last = user
-    return (last, left, right) if depth == right_depth else None
+    return Product(last, left, right) if depth == right_depth else as_it_stands
+
+
+def product_of(node: Node) -> Node | None:
+    """The `bmm` of which the node is the result, once any padding is cut off."""
+    product = node
+    while _keeps_the_start(product):
+        product = product.args[0]
+    return product if product.target is aten.bmm.default and removed(product).result is node else None
 
 
 def _unpadded(node: Any) -> Node:

@@ -43,8 +43,7 @@ class _Scores:
 
 def parse(node: Node) -> Call | None:
     """The call that ends in this product. Raises `Unsupported` if it cannot be taken."""
-    last = padding.result(node)
-    left, right = padding.operands(node)
+    last, left, right = padding.removed(node)
     weights, is_safe = _plain(left), False
     if weights.target is aten.where.self and number(weights.args[1]) == 0:
         no_key, _, weights = weights.args
@@ -52,7 +51,8 @@ def parse(node: Node) -> Call | None:
     scores = _softmax(weights)
     if scores is None or (is_safe and _all_hidden(no_key) != scores):
         return None
-    query, key = (sources.follow(Source(it), scales=True) for it in padding.operands(scores.product))
+    _, *factors = padding.removed(scores.product)
+    query, key = (sources.follow(Source(it), scales=True) for it in factors)
     value = sources.follow(Source(right))
     if not any(it.example.dtype in HALVES for it in (query, key, value)):
         return None
