@@ -50,12 +50,13 @@ def fresh_compiler():
     from torch._inductor import config
 
     from inductor_ext import _failure
+    from inductor_ext.report import left_out
 
     _failure._warned.clear()
     torch._dynamo.reset()
     torch.manual_seed(0)
     # Padding would change the problem that a test sets, on some runs and not on others.
-    with config.patch(fx_graph_cache=False, shape_padding=False):
+    with config.patch(fx_graph_cache=False, shape_padding=False), left_out():
         yield
 
 
