@@ -152,6 +152,11 @@ GLUON_FULL = Patch(
     "full",
     "Inductor's code calls `tl.full`, which has no layout to give and fails in Gluon.",
 )
+CALLEE_HASH = Patch(
+    "triton.runtime.jit:DependenciesFinder",
+    "_update_hash",
+    "In Triton 3.6 a kernel's cache key depends on what the process has built before, so workers disagree.",
+)
 PTX = Patch(
     "triton.backends.nvidia.compiler:CUDABackend",
     "make_ptx",

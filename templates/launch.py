@@ -117,5 +117,12 @@ def _full(stock: Any, semantic: Any, shape: Sequence[int], value: Any, dtype: An
     return stock(semantic, shape, value, dtype, *layout) if layout else semantic.make_scalar(value, dtype)
 
 
+def _hash_callee(stock: Any, finder: Any, callee: Any) -> None:
+    """Hashes the callee first, as later releases do. Until then Triton does not know its constants."""
+    hash(callee)
+    stock(finder, callee)
+
+
+_patches.CALLEE_HASH.wrap(_hash_callee)
 _patches.SOURCE.wrap(_source)
 _patches.GLUON_FULL.wrap(_full)

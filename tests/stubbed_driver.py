@@ -69,6 +69,7 @@ class Launch:
 class Driver:
     def __init__(self):
         self.launches, self._functions, self.gpu = [], [None], MODELS["sm_90"]
+        self.spills = 0  # of each kernel that is loaded
 
     def __reduce__(self):
         """A launcher that goes into the cache takes its driver along."""
@@ -90,7 +91,7 @@ class Driver:
     def _load_kernel(self, path, name, shared, device):
         path = Path(path)
         function = self._load(Binary(name, path.read_bytes(), path.with_suffix(".ptx").read_text(), shared))
-        return (function, 32, 0) if _compat.TORCH < (2, 13) else (function, function, 32, 0)
+        return (*[function] * (1 if _compat.TORCH < (2, 13) else 2), 32, self.spills)
 
     def _launch_kernel(self, function, x, y, z, warps, shared, kinds, arguments, stream, *pdl):
         self._launch(function, "static", (x, y, z), warps, kinds, tuple(arguments))
@@ -123,7 +124,7 @@ class Driver:
         if kernel.module is None:
             binary = Binary(kernel.name, kernel.asm["cubin"], kernel.asm["ptx"], kernel.metadata.shared)
             kernel.module = kernel.function = self._load(binary)
-            kernel.n_regs, kernel.n_spills, kernel.n_max_threads = 32, 0, 1024
+            kernel.n_regs, kernel.n_spills, kernel.n_max_threads = 32, self.spills, 1024
             kernel._run = self.triton_launcher(kernel.src, kernel.metadata)
 
 

@@ -15,7 +15,7 @@ from inductor_ext._sizes import assuming
 from . import cache, policy, shape_buckets
 from .benchmark import precompile
 from .choices import Choice
-from .group_tuner import DIFFERS, GroupTuner
+from .group_tuner import DIFFERS, SPILLS, GroupTuner
 from .outcome import DID_NOT_BUILD, Outcome
 from .policy import Baseline
 from .task import ShapeBucket, TuningTask, reason_for
@@ -56,7 +56,7 @@ def _outcome(bucket: ShapeBucket, timed: ShapeBucket, used: set[str | None]) -> 
     if bucket.fallback_reason:
         return Outcome(None, f"at {at}, {bucket.fallback_reason}")
     refusals = timed.outcome.refusals if timed.outcome else {}
-    dropped = {name for name, reason in refusals.items() if reason.startswith((DID_NOT_BUILD, DIFFERS))}
+    dropped = {name for name, why in refusals.items() if why.startswith((DID_NOT_BUILD, DIFFERS, SPILLS))}
     dropped |= bucket.requests.refusals.keys()
     if only_one and policy.must_win(group, baseline) and timed.winner_name not in dropped:
         return Outcome(timed.winner_name, "forced")

@@ -28,9 +28,13 @@ from .tuner import Tuner, report_build_failure
 
 _PRESCREENING_ROUNDS, _FINAL_ROUNDS = 5, 15
 _FINALISTS = 3
+# Registers. The cost model cannot count spills. Most kernels that it picks have none, and a few have dozens.
+_MOST_UNTIMED_SPILLS = 64
 
 #: Starts the reason of a choice that failed verification.
 DIFFERS = "its result differs"
+#: Starts the reason of an untimed choice that spills too many registers.
+SPILLS = "it spills"
 
 
 class GroupTuner(Tuner):
@@ -129,6 +133,13 @@ class GroupTuner(Tuner):
         if not timings:
             return policy.by_estimate(self.group, self.choices[name], self._baseline)
         return policy.by_time(self.group, self.request(name), self._baseline, self._to_beat, timings)
+
+    def why_untrusted(self, name: str) -> str | None:
+        if policy.must_win(self.group, self._baseline):
+            return None
+        ours = set(self.request(name).sources) - set(self.requests.stock.sources)
+        spills = max(map(self.built.spills, ours), default=0)
+        return f"{SPILLS} {spills} registers, and was not timed" if spills > _MOST_UNTIMED_SPILLS else None
 
     def verify(self, name: str) -> str | None:
         stock = self.requests.stock

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from inductor_ext._sizes import assuming, hint
 
@@ -12,6 +12,7 @@ from .choices import Choice
 from .task import ShapeBucket
 
 _SAME_STRATEGY = 0.5  # the worth of a strategy's further configs, whose estimates err alike
+_LEAST_CHANCE = 0.25  # that a merge loses, however much it is estimated to gain
 
 # Nominal seconds, in the main process: to time a baseline, and to generate, load and time one choice.
 _BASELINE, _CHOICE = 0.12, 0.05
@@ -74,19 +75,34 @@ def _cost(entry: Entry, choice: Choice) -> Cost:
     return Cost(_CHOICE + _BASELINE * (choice is entry.default), build)
 
 
+def _seconds(entry: Entry, choice: Choice, budget: Budget) -> float:
+    cost = _cost(entry, choice)
+    return cost.main + cost.builds / budget.workers
+
+
+def _chances_to_stay(later: Sequence[Entry]) -> dict[Hashable, float]:
+    """For each kind of op that a merged group may replace, the chance that its own kernel runs after all."""
+    chances: dict[Hashable, float] = {}
+    for entry in later:
+        lead = max(entry.baseline / max(entry.default.config.cycles, 1) - 1, 0)
+        chance = max(math.exp(-lead / entry.bucket.group.trust.error), _LEAST_CHANCE)
+        for op in entry.bucket.group.ops:
+            chances[op.kind] = min(chance, chances.get(op.kind, 1))
+    return chances
+
+
 def allot(budget: Budget, entries: Sequence[Entry], later: Sequence[Entry] = ()) -> None:
     """Fills in `timed`, with the choices that gain most for their cost until the plan is full.
 
     `later` are likely to come in a later call. They compete for the plan, but reserve none of it yet.
     Once a call has filled the plan, later ones accept whatever is worth as much as the least that it took.
     """
-    offers = [
-        (gain / (cost.main + cost.builds / budget.workers), entry, choice, is_due)
-        for some, is_due in ((entries, True), (later, False))
-        for entry in some
-        for choice, gain in entry.gains()
-        for cost in [_cost(entry, choice)]
-    ]
+    offers, chances = [], _chances_to_stay(later)
+    for some, is_due in ((entries, True), (later, False)):
+        for entry in some:
+            chance = chances.get(entry.bucket.group.kind, 1) if is_due else 1
+            for choice, gain in entry.gains():
+                offers.append((chance * gain / _seconds(entry, choice, budget), entry, choice, is_due))
     offers.sort(key=lambda offer: -offer[0])
     held, least = Cost(), math.inf
     counted: set[tuple[int, str]] = set()  # the buckets of a group share its kernels

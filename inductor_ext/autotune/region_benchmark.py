@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from inductor_ext import _describe, _optimisations, _target
 from inductor_ext.problem.device import Device
 
-from . import cache, selector
+from . import cache, selector, stopwatch
 from .benchmark import precompile, standalone, timer
 from .benchmark.inputs import Block, Buffers, View, random_normal
 from .benchmark.standalone import Operand
@@ -130,7 +130,14 @@ class RegionTuner(Tuner):
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             self.generate()
             self._functions[STOCK] = standalone.load(self._code(STOCK))
+            if _target.may_time():
+                self._warm_up()
             return super().run()
+
+    @stopwatch.step("first launches", on_budget=False)
+    def _warm_up(self) -> None:
+        """Runs stock while the candidates are still building. Its first call loads libraries, and tunes."""
+        self._launch(STOCK, self._inputs(self.region.prepare))()
 
     def build(self, name: str) -> bool:
         for side in self._sides(name):

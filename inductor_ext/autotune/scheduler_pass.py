@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
@@ -13,7 +13,7 @@ from inductor_ext._failure import Unsupported
 from inductor_ext.fusion import merge, pending, planner
 from inductor_ext.fusion.schedule import Schedule
 
-from . import cache, extrapolation, install, reporting, shape_buckets, stopwatch, tuning
+from . import cache, extrapolation, install, lookahead, merging, reporting, shape_buckets, stopwatch, tuning
 from .benchmark import tf32
 from .benchmark.generate import RequestCache
 from .benchmark.precompile import Built
@@ -53,41 +53,22 @@ def _decide(
         tune = functools.partial(tuning.decide, built=built, progress=progress)
         # An estimate waits for no kernel. So only those that are left at the end are built, all at once.
         choose: _Judge = tune if _target.may_time() else tuning.estimate
-        ahead = functools.partial(_likely_merges, patterns, tasks, schedule)
-        _tune(list(ops.values()), functools.partial(tune, ahead=ahead) if choose is tune else choose, built)
+        choose_for_ops = choose
+        if choose is tune:
+            later = list(lookahead.merges(patterns, tasks, schedule))
+            tuning.start(lookahead.ops(_open(ops.values())), later, built)
+            choose_for_ops = functools.partial(tune, later=later)
+        _tune(list(ops.values()), choose_for_ops, built)
         for pattern in patterns:
-            merged = _propose(pattern, tasks, schedule)
+            merged = merging.propose(pattern, tasks, schedule)
             _tune(merged, choose, built)
             for task in merged:
                 if task.choice:
-                    tasks = _adopt(task, tasks)
+                    tasks = merging.adopt(task, tasks)
                 else:
-                    _reject(task, schedule)
+                    merging.reject(task, schedule)
         unchecked = _target.current is _target.Target.GPU and not _target.may_time()
         return _confirm(tasks, tune, schedule, built) if unchecked else tasks
-
-
-def _likely_merges(
-    patterns: Sequence[merge.FusionPattern], tasks: Sequence[TuningTask], schedule: Schedule
-) -> Iterator[tuning.Counted]:
-    """Gives one of each kind of merged group that the patterns are likely to propose. Changes no task."""
-    static = [dataclasses.replace(task, notes={}) for task in tasks if task.group and not task.group.dynamic]
-    schedule = schedule.copy()
-    for pattern in patterns:
-        kinds: dict[object, list[TuningTask]] = {}
-        for task in _propose(pattern, static, schedule):
-            assert task.group
-            kinds.setdefault((task.pending_op.summary, task.group.fused(False)), []).append(task)
-        for alike in kinds.values():
-            bucket = alike[len(alike) // 2].own  # a model's first and last layers often differ from the rest
-            assert bucket
-            tuning.estimate([(bucket, len(alike))])
-            for task in alike:  # later patterns build on the merges that are expected to win
-                if bucket.winner_name:
-                    static = _adopt(task, static)
-                else:
-                    _reject(task, schedule)
-            yield bucket, len(alike)
 
 
 def _confirm(
@@ -98,7 +79,7 @@ def _confirm(
     confirmed = []
     for task in tasks:
         if task.members and not task.choice:
-            _reject(task, schedule)
+            merging.reject(task, schedule)
             confirmed += _confirm(task.members[::-1], check, schedule, built)
         else:
             confirmed.append(task)
@@ -146,46 +127,6 @@ def _plan(scheduler: Scheduler, schedule: Schedule, ops: Mapping[str, TuningTask
                 )
                 task.own = ShapeBucket(RequestCache(task.group), {})
     return [ops[name] for name in names]
-
-
-def _propose(
-    pattern: merge.FusionPattern, tasks: Sequence[TuningTask], schedule: Schedule
-) -> list[TuningTask]:
-    free, merged = {id(task.group): task for task in tasks if task.group and task.own}, []
-    while free:
-        task = free.pop(next(iter(free)))
-        assert task.group
-        try:
-            if proposal := pattern.propose(
-                task.group, [other.group for other in free.values() if other.group], schedule
-            ):
-                group = merge.merge(pattern.NAME, proposal, schedule)
-                members = [*(free.pop(id(member)) for member in group.members[:-1]), task]
-                merged.append(
-                    TuningTask(
-                        group.pending_op,
-                        group,
-                        ShapeBucket(RequestCache(group), {}, members),
-                        notes=task.notes,
-                    )
-                )
-                schedule.claim(group.kernels)
-        except Exception as error:
-            task.notes[pattern.NAME] = reason_for(error)
-    return merged
-
-
-def _adopt(merged: TuningTask, tasks: list[TuningTask]) -> list[TuningTask]:
-    *others, last = map(id, merged.members)
-    return [merged if id(task) == last else task for task in tasks if id(task) not in others]
-
-
-def _reject(merged: TuningTask, schedule: Schedule) -> None:
-    assert merged.group
-    merged.notes[merged.group.pattern] = merged.fallback_reason or ""
-    schedule.release(merged.group.kernels)
-    for member in merged.group.members:
-        schedule.claim(member.kernels)
 
 
 @stopwatch.step("generating")

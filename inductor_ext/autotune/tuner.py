@@ -41,6 +41,10 @@ class Tuner(abc.ABC):
     def verify(self, name: str) -> str | None:
         """Compares the choice's results with stock's. Returns what is wrong with them, if anything."""
 
+    def why_untrusted(self, name: str) -> str | None:
+        """Why a choice that has been built may not be kept on its estimate alone, or None if it may."""
+        return None
+
     def gpu_time(self, timing: Timing) -> float:
         return timing.warm
 
@@ -56,7 +60,7 @@ class Tuner(abc.ABC):
         for verdict in self._verdicts(timings, milliseconds):
             if verdict.winner is None:
                 outcome = outcome or verdict
-            elif reason := self._fault(verdict.winner):
+            elif reason := self._fault(verdict.winner, is_timed=bool(timings)):
                 refusals[verdict.winner] = reason
             else:
                 outcome = verdict
@@ -85,8 +89,8 @@ class Tuner(abc.ABC):
         return selector.autotune(self.op, self.key, choices, build, benchmark, known)
 
     @stopwatch.step("verifying")
-    def _fault(self, name: str) -> str | None:
-        return self.verify(name)
+    def _fault(self, name: str, is_timed: bool) -> str | None:
+        return (None if is_timed else self.why_untrusted(name)) or self.verify(name)
 
     def _builds(self, name: str) -> bool:
         try:

@@ -1,8 +1,9 @@
 """Gives each shape bucket of a graph its outcome: from the cost model, from the cache, or by tuning."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -22,6 +23,8 @@ from .task import ShapeBucket
 #: A bucket, and how many of the graph's groups are equal to its own.
 Counted = tuple[ShapeBucket, int]
 
+_OUT_OF_ORDER = 0.5  # the share of the deadline during which buckets are tuned as their builds end
+
 
 def estimate(buckets: Sequence[Counted]) -> None:
     """Decides by the cost model, with nothing built or verified."""
@@ -30,36 +33,48 @@ def estimate(buckets: Sequence[Counted]) -> None:
             bucket.outcome = policy.by_estimate(bucket.group, bucket.best_estimated, bucket.baseline)
 
 
+def start(buckets: Sequence[Counted], later: Sequence[Counted], built: precompile.Built) -> None:
+    """Starts the builds that `decide` would want for `buckets`, and for `later`, which may follow."""
+    entries, ahead = _undecided(buckets), _undecided(later)
+    priority.allot(dataclasses.replace(budget.current()), entries, ahead)  # a copy, since `decide` reserves
+    with precompile.unbundled():
+        if _prepare_all(entries, built, replay=False):  # or all are in the cache, and so are the later ones
+            _prepare_all(ahead, built, replay=False)
+
+
 def decide(
-    buckets: Sequence[Counted],
-    built: precompile.Built,
-    progress: Progress,
-    ahead: Callable[[], Iterable[Counted]] = tuple,
+    buckets: Sequence[Counted], built: precompile.Built, progress: Progress, later: Sequence[Counted] = ()
 ) -> None:
     """Tunes the buckets within the graph's budget, those with the largest expected saving first.
 
-    Kernels compile while later ones are generated, and while earlier ones are timed. `ahead` gives buckets
-    that are likely to be asked for next. They get their share of the budget, and their kernels start too.
+    Kernels compile while later ones are generated, and while earlier ones are timed. `later` are likely to be
+    asked for next, and get their share of the budget.
     """
-    entries = _undecided(buckets)
-    later = _undecided(ahead()) if entries else []
+    entries, its = _undecided(buckets), budget.current()
     if _target.may_time():
-        priority.allot(budget.current(), entries, later)
+        priority.allot(its, entries, _undecided(later) if entries else [])
+    for entry in entries:
+        if entry.bucket.members and not entry.bucket.group.dynamic:
+            with entry.bucket.attempt():
+                priority.drop_late_builds(its, entry, functools.partial(_is_started, entry, built))
     with precompile.unbundled():
-        tuners = []
-        for entry in progress.over(entries, "generating"):
-            with entry.bucket.attempt():
-                if entry.bucket.members and not entry.bucket.group.dynamic:
-                    priority.drop_late_builds(
-                        budget.current(), entry, functools.partial(_is_started, entry, built)
-                    )
-                tuners += [(entry.bucket, tuner) for tuner in _prepare(entry, built)]
-        for entry in later if tuners else ():
-            with entry.bucket.attempt():
-                _prepare(entry, built, replay=False)
-        for bucket, tuner in progress.over(tuners, "timing"):
-            with bucket.attempt():
-                bucket.outcome = _finish(bucket, tuner)
+        waiting = _prepare_all(progress.over(entries, "generating"), built, replay=True)
+        for _ in progress.over(list(waiting), "timing"):
+            started = waiting.pop(_next(waiting, built))
+            with started.bucket.attempt():
+                started.bucket.outcome = _finish(started)
+
+
+def _next(waiting: Sequence["_Started"], built: precompile.Built) -> int:
+    """The position of the first whose kernels are built, so that a slow build does not hold up the others.
+
+    Close to the deadline they keep their order, so that a smaller saving cannot take a larger one's time.
+    """
+    its, is_timed = budget.current(), _target.may_time() and not all(it.over_budget for it in waiting)
+    if is_timed and its.spent > _OUT_OF_ORDER * its.deadline:
+        return 0
+    with its.spending() if is_timed else contextlib.nullcontext():
+        return built.first_ready([it.sources for it in waiting])
 
 
 def _is_started(entry: Entry, built: precompile.Built, choice: Choice) -> bool:
@@ -82,12 +97,29 @@ def _undecided(buckets: Iterable[Counted]) -> list[Entry]:
 class _Started:
     """A tuner whose kernels are compiling."""
 
+    bucket: ShapeBucket
     tuner: GroupTuner
+    sources: Sequence[str]
     over_budget: bool
     """Whether it only verifies the cost model's choice, because of the budget."""
 
+    @staticmethod
+    def now(bucket: ShapeBucket, tuner: GroupTuner, over_budget: bool = False) -> "_Started":
+        with unset_fake_temporarily(), stopwatch.step("generating"):
+            sources = tuner.sources
+            tuner.built.start(sources)
+        return _Started(bucket, tuner, sources, over_budget)
 
-def _prepare(entry: Entry, built: precompile.Built, replay: bool = True) -> list[_Started]:
+
+def _prepare_all(entries: Iterable[Entry], built: precompile.Built, replay: bool) -> list[_Started]:
+    started = []
+    for entry in entries:
+        with entry.bucket.attempt():
+            started += _prepare(entry, built, replay)
+    return started
+
+
+def _prepare(entry: Entry, built: precompile.Built, replay: bool) -> list[_Started]:
     """Gives the bucket its outcome if that needs no kernel. Otherwise starts the kernels' builds."""
     bucket, its = entry.bucket, budget.current()
     wanted = entry.timed if _target.may_time() and not its.is_spent else []
@@ -100,12 +132,12 @@ def _prepare(entry: Entry, built: precompile.Built, replay: bool = True) -> list
                 tuner.replay(stored)
         return []
     if not _target.may_time():
-        return [_Started(_precompiling(tuner), over_budget=False)]
+        return [_Started.now(bucket, tuner)]
     if not wanted:
         return _prepare_untimed(bucket, bucket.choices, built)
     with its.spending():
         tuner = GroupTuner(tuner.key, bucket.requests, wanted, bucket.baseline, built)
-        return [_Started(_precompiling(tuner), over_budget=False)]
+        return [_Started.now(bucket, tuner)]
 
 
 def _prepare_untimed(
@@ -120,12 +152,12 @@ def _prepare_untimed(
         tuner = _tuner(bucket, trusted, built)
         outcome = policy.without_tuning(bucket.group, best, bucket.baseline)
         bucket.outcome = outcome or cache.recall(tuner.key, tuner.choices)
-        return [] if bucket.outcome else [_Started(_precompiling(tuner), over_budget=True)]
+        return [] if bucket.outcome else [_Started.now(bucket, tuner, over_budget=True)]
 
 
-def _finish(bucket: ShapeBucket, started: _Started) -> Outcome | None:
+def _finish(started: _Started) -> Outcome | None:
     """Runs the tuner. Past the deadline, the cost model takes over from one that would time."""
-    tuner, its = started.tuner, budget.current()
+    bucket, tuner, its = started.bucket, started.tuner, budget.current()
     if started.over_budget or not _target.may_time():
         with _target.over_budget(started.over_budget):
             return _stored(tuner, _run(tuner))
@@ -140,7 +172,7 @@ def _finish(bucket: ShapeBucket, started: _Started) -> Outcome | None:
             untried = {choice.name: OVER_BUDGET for choice in left}
             return _stored(tuner, dataclasses.replace(outcome, refusals=failures | untried))
     for untimed in _prepare_untimed(bucket, left, tuner.built):
-        bucket.outcome = _finish(bucket, untimed)
+        bucket.outcome = _finish(untimed)
     return bucket.outcome and dataclasses.replace(bucket.outcome, refusals=failures | bucket.outcome.refusals)
 
 
@@ -163,9 +195,3 @@ def _tuner(bucket: ShapeBucket, choices: Sequence[Choice], built: precompile.Bui
         policy.must_win(group, baseline),
     )
     return GroupTuner(key, bucket.requests, choices, baseline, built)
-
-
-def _precompiling(tuner: GroupTuner) -> GroupTuner:
-    with unset_fake_temporarily(), stopwatch.step("generating"):
-        tuner.built.start(tuner.sources)
-    return tuner

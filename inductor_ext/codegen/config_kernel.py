@@ -1,6 +1,7 @@
 """What all our template kernels share: how a `Config` is named, decorated and launched."""
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,10 @@ class _Render(PartialRender):
 
     def finalize_remaining(self) -> str:
         text = _compat.with_this_gluons_names(self.kernel.completed(super().finalize_remaining()))
-        return f"{text.rstrip()}\n\n\n{Placeholder.KERNEL_NAME!s} = {self.kernel.kernel_name}\n"
+        # Inductor starts a build from this text, and asks for it again with the wrapper's, which has its
+        # blank lines tidied like this. If the two differed, the kernel would be built twice.
+        text = textwrap.dedent(text).strip()
+        return f"\n{text}\n\n\n{Placeholder.KERNEL_NAME!s} = {self.kernel.kernel_name}\n"
 
 
 class ConfigKernel(TritonTemplateKernel):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 
 import sympy
 from torch._inductor import ir
@@ -80,6 +81,12 @@ class FusionGroup:
     def ops(self) -> list["FusionGroup"]:
         """The fusion groups of single ops that it consists of."""
         return [op for member in self.members for op in member.ops] or [self]
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for groups that are likely to get the same kernel. Only their generated code can prove it."""
+        op, epilogue = self.pending_op, self.epilogue
+        return op.op, op.summary, self.fused(False), epilogue.instructions, epilogue.bytes_per_element
 
     @property
     def stock_name(self) -> str:

@@ -1,6 +1,7 @@
 """A batch of matrices in memory, and whether TMA can address it."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from .tensor import TMA_ALIGNMENT, Tensor
+from .tensor import TMA_ALIGNMENT, Tensor, is_multiple
 
 #: An element's coordinates. Every template has variables of these names where it stores.
 BATCH, ROWS, COLS = COORDINATES = sympy.symbols("batch rows cols", integer=True, nonnegative=True)
@@ -18,6 +19,12 @@ BATCH, ROWS, COLS = COORDINATES = sympy.symbols("batch rows cols", integer=True,
 
 def within(index: sympy.Expr, variables: Sequence[sympy.Symbol], sizes: Sequence[sympy.Expr]) -> sympy.Expr:
     """`index`, simplified by the knowledge that each variable counts from 0 to below its size."""
+    index = sympy.sympify(index)
+    is_static = index.free_symbols <= {*variables} and all(sympy.sympify(size).is_Number for size in sizes)
+    return (_within_static if is_static else _within)(index, tuple(variables), tuple(sizes))
+
+
+def _within(index: sympy.Expr, variables: Sequence[sympy.Symbol], sizes: Sequence[sympy.Expr]) -> sympy.Expr:
     sizevars, ranges = V.graph.sizevars, dict(zip(variables, sizes, strict=True))
 
     def stays_below(value: sympy.Expr, limit: sympy.Expr) -> bool:
@@ -27,8 +34,8 @@ def within(index: sympy.Expr, variables: Sequence[sympy.Symbol], sizes: Sequence
             value.subs({v: n - 1 for v, n in ranges.items()}), limit
         )
 
+    index = sizevars.simplify_with_ranges(index, ranges)
     # Inductor bounds single variables only. Views of views leave sums of them under a division.
-    index = sizevars.simplify_with_ranges(sympy.sympify(index), ranges)
     index = index.replace(
         FloorDiv, lambda x, step: sympy.S.Zero if stays_below(x, step) else FloorDiv(x, step)
     )
@@ -37,6 +44,10 @@ def within(index: sympy.Expr, variables: Sequence[sympy.Symbol], sizes: Sequence
         lambda x, step, n: FloorDiv(x, step) if stays_below(x, step * n) else ModularIndexing(x, step, n),
     )
     return _rejoined(index, variables)
+
+
+# With static sizes the result depends on no graph, and a model's layers ask for the same ones many times.
+_within_static = functools.lru_cache(maxsize=4096)(_within)
 
 
 def _rejoined(index: sympy.Expr, variables: Sequence[sympy.Symbol]) -> sympy.Expr:
@@ -87,6 +98,11 @@ class Matrix(Tensor):
     @property
     def index(self) -> sympy.Expr:
         return self.offset + sum(step * at for step, at in zip(self.stride, COORDINATES, strict=True))
+
+    @property
+    def has_thin_pieces(self) -> bool:
+        """Whether a tile may hold columns of several `pieces`."""
+        return False
 
     @property
     def pieces(self) -> list[tuple[int, "Matrix"]]:
@@ -147,12 +163,26 @@ class Joined(Matrix):
     """Matrices side by side, each in its own memory. Its buffer, offset and strides are the first's."""
 
     members: tuple[Matrix, ...]
+    thin: bool = False
 
     @staticmethod
-    def side_by_side(members: Sequence[Matrix]) -> "Joined":
+    def side_by_side(members: Sequence[Matrix], thin: bool = False) -> "Joined":
         first = members[0]
         size = (*first.size[:2], sum(member.size[2] for member in members))
-        return Joined(first.buffer, first.dtype, first.offset, size, first.stride, tuple(members))
+        return Joined(first.buffer, first.dtype, first.offset, size, first.stride, tuple(members), thin)
+
+    @property
+    def has_thin_pieces(self) -> bool:
+        return self.thin
+
+    @property
+    def pieces_are_aligned(self) -> bool:
+        """Whether each piece, continued back to column 0, would start at a multiple of 16 bytes."""
+        unit = 16 // self.dtype.itemsize
+        return all(
+            piece.starts_aligned(unit) and is_multiple(start * piece.stride[2], unit)
+            for start, piece in self.pieces
+        )
 
     @property
     def pieces(self) -> list[tuple[int, Matrix]]:

@@ -12,7 +12,7 @@ from torch._inductor.codegen.common import TensorArg
 from torch._inductor.codegen.triton_utils import is_unaligned_buffer
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.functions import CeilDiv
+from torch.utils._sympy.functions import CeilDiv, Min
 
 from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
@@ -38,6 +38,11 @@ def ceil_div(size: sympy.Expr, step: int) -> sympy.Expr:
 
 
 _symbolic_ceil_div = functools.lru_cache(4096)(CeilDiv)  # it takes a polynomial gcd
+
+
+def at_most(size: sympy.Expr, limit: int) -> sympy.Expr:
+    """As `Min`, which takes a tenth of a millisecond even for two numbers."""
+    return sympy.Integer(min(int(size), limit)) if size.is_number else Min(size, limit)
 
 
 def real_name(name: str) -> str:
@@ -70,7 +75,7 @@ class Tensor:
             raise Unsupported("an operand is a view of a tensor of another dtype")
         if free_unbacked_symbols([*size, *stride, offset]):
             raise Unsupported("a size depends on the data, so there is nothing to tune for")
-        if not all(sizevars.guard_or_false(sympy.Gt(extent, 0)) for extent in size):
+        if not all(it.is_positive or sizevars.guard_or_false(sympy.Gt(it, 0)) for it in size):
             raise Unsupported("the problem is empty")
         stride = tuple(
             sympy.S.Zero if extent == 1 else step for extent, step in zip(size, stride, strict=True)

@@ -6,6 +6,7 @@ the strides make a phase, and each phase is a plain convolution with some of the
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -111,7 +112,7 @@ class StridedDgrad(GemmProblem):
         """The mean K over the phases."""
         return ceil_div(self.conv.k, self.phases)
 
-    @property
+    @functools.cached_property
     def size(self) -> tuple[sympy.Expr, ...]:
         return self.output.size[0] * self.phases, self.m, self.n, self.k
 

@@ -8,14 +8,13 @@ import dataclasses
 import math
 
 from torch._inductor.runtime.runtime_utils import next_power_of_2
-from torch.utils._sympy.functions import Min
 
 from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import register_limit
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.partial_sums import fewest_slots
-from inductor_ext.problem.tensor import ceil_div
+from inductor_ext.problem.tensor import at_most, ceil_div
 
 from ..base import Config
 from ..heuristics import cost
@@ -76,8 +75,8 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
         if gluon and registers and needed > registers:
             continue
         across, down = product.tiles_across(tile.n), product.size[0] * ceil_div(product.m, tile.m)
-        down = Min(down, max(1, resident * device.sms // across))
-        down = Min(down, fewest_slots(epilogue.sums)) if epilogue.sums else down
+        down = at_most(down, max(1, resident * device.sms // across))
+        down = at_most(down, fewest_slots(epilogue.sums)) if epilogue.sums else down
         form = {"WIDE": max(2, min(product.vector, tile.k // 4))} if gluon else {"STAGES": stages}
         if epilogue.sums:
             form["KEPT"] = rows_kept(epilogue, tile.m, tile.n, _WARPS, after_mma=not gluon)

@@ -1,7 +1,6 @@
 """Two products and the code between them. Each block of the hidden layer is used as it is made."""
 
 import dataclasses
-from typing import Any
 
 import sympy
 
@@ -31,7 +30,8 @@ class BackToBack(Problem):
 
     @staticmethod
     def of(first: Problem, between: Prologue, last: Problem) -> "BackToBack":
-        fields: dict[str, Any] = {**vars(last), "prologue": between}
+        fields = {field.name: getattr(last, field.name) for field in dataclasses.fields(last)}
+        fields["prologue"] = between
         return BackToBack(first=first, **fields)
 
     @property

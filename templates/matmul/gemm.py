@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 class GemmProblem(abc.ABC):
     loader: ClassVar[str]
     """The template whose macros read the operands."""
+    batches_share_input: ClassVar[bool] = False
+    """Whether the same tile of each batch reads the same rows, so that those should run together."""
 
     output: Matrix
     tf32: bool
@@ -73,7 +76,7 @@ class GemmProblem(abc.ABC):
     def n(self) -> sympy.Expr:
         return self.output.size[2] / self.groups
 
-    @property
+    @functools.cached_property
     def size(self) -> tuple[sympy.Expr, ...]:
         """(batches, m, n, k)"""
         return self.output.size[0], self.m, self.n, self.k

@@ -1,8 +1,7 @@
 """Programs that stay on their SM and take tile after tile, reading and writing through TMA."""
 
-from torch.utils._sympy.functions import Min
-
 from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.tensor import at_most
 
 from ..base import Config
 from ..heuristics import cost
@@ -33,7 +32,7 @@ def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
                 constants={**tile.constants, "PIECE_N": piece},
                 warps=warps,
                 stages=stages,
-                programs=Min(tile.count(problem), resident * device.sms),
+                programs=at_most(tile.count(problem), resident * device.sms),
                 cycles=cost.estimate(
                     problem, epilogue, tile, rate=rate, stages=stages, resident=resident, setup=fitted.setup
                 ),

@@ -1,22 +1,27 @@
 """What is timed within a budget, what the cost model decides, and what is stored of each."""
 
 import dataclasses
+import functools
 import math
+import threading
 import types
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers.clock import STOCK, sabotage
+from helpers.convolutions import Conv
 from helpers.support import decisions, meta
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
+from torch._inductor.codecache import LambdaFuture
 from torch._inductor.utils import clear_caches
 
 from inductor_ext import _cache, _target, config, testing
 from inductor_ext.autotune import budget, priority, stopwatch, tuning
-from inductor_ext.autotune.benchmark import precompile
+from inductor_ext.autotune.benchmark import generate, precompile
 from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.autotune.budget import Budget, Cost
 from inductor_ext.autotune.outcome import Outcome
@@ -119,6 +124,23 @@ def test_another_choice_stands_in_if_all_that_were_timed_are_wrong(clock, estima
     assert timed and all("differs" in second.refusals[name] for name in timed)
 
 
+@pytest.mark.parametrize(
+    ("settings", "spills", "kept"),
+    [
+        ({"budget": 0}, 65, False),
+        ({"effort": "none"}, 65, False),
+        ({"budget": 0}, 64, True),
+        ({"budget": math.inf}, 500, True),
+        ({"budget": 0, "mode": "force"}, 500, True),
+    ],
+)
+def test_a_kernel_that_spills_must_be_timed(clock, estimates, monkeypatch, settings, spills, kept):
+    monkeypatch.setattr(precompile.Built, "spills", lambda built, source: spills)
+    (made,) = clock.run(**settings)
+    assert made.ours == kept
+    assert ("it spills 65 registers, and was not timed" in made.refusals.values()) != kept
+
+
 def test_a_prologue_whose_gain_is_unsure_needs_timing(clock, monkeypatch):
     def fn(a, b):
         return F.conv2d(a.view(1, 6, 8, 48).permute(0, 3, 1, 2).abs(), b.view(48, 48, 1, 1)).relu()
@@ -216,7 +238,9 @@ def narrow_block(x, w, v):
     return F.layer_norm(x + F.linear(F.gelu(F.linear(x, w)), v), x.shape[-1:])
 
 
-def test_the_kernels_of_merged_groups_are_building_before_anything_is_timed(monkeypatch):
+@pytest.fixture
+def events(monkeypatch):
+    """Has each source as it starts to build, and "timing" for each tuner that runs. Nothing is built."""
     events = []
 
     def start(built, sources):
@@ -230,10 +254,55 @@ def test_the_kernels_of_merged_groups_are_building_before_anything_is_timed(monk
     monkeypatch.setattr(_target, "may_time", lambda: not _target.is_over_budget())
     monkeypatch.setattr(precompile.Built, "start", start)
     monkeypatch.setattr(tuning, "_run", run)
-    with inductor_config.patch(force_disable_caches=True), config.patch(budget=0), decisions() as made:
+    with inductor_config.patch(force_disable_caches=True):
+        yield events
+
+
+def test_the_kernels_of_merged_groups_are_building_before_anything_is_timed(events):
+    with config.patch(budget=0), decisions() as made:
         testing.generated_code(narrow_block, meta(200704, 96), meta(384, 96), meta(96, 384))
     assert {"norm", "back_to_back"} <= set(made[-1].optimisations)
     assert set(events[events.index("timing") :]) == {"timing"}
+
+
+def test_a_merge_is_expected_to_save_as_much_as_it_later_can(events, monkeypatch):
+    """Its parts get kernels of ours. A share of the plan that it did not use would be lost to other ops."""
+    savings, allot = [], priority.allot
+
+    def note(its, entries, later=()):
+        savings.extend(it.saving for it in (*entries, *later) if it.bucket.members)
+        allot(its, entries, later)
+
+    monkeypatch.setattr(priority, "allot", note)
+    with config.patch(disable="norm"):
+        testing.generated_code(narrow_block, meta(200704, 96), meta(384, 96), meta(96, 384))
+    *expected, real = savings
+    assert set(expected) == {real}
+
+
+def test_kernels_are_building_before_the_code_of_equal_layers_is_generated(events, monkeypatch):
+    def layers(x, *weights):
+        return functools.reduce(lambda x, w: F.gelu(F.linear(x, w)), weights, x)
+
+    ours = generate.ours
+    monkeypatch.setattr(generate, "ours", lambda choice: (events.append(choice.group.node), ours(choice))[1])
+    testing.generated_code(layers, meta(4096, 1024), *(meta(1024, 1024) for _ in range(3)))
+    first, second, _ = dict.fromkeys(it for it in events if not isinstance(it, str))
+    builds = [i for i, it in enumerate(events) if isinstance(it, str) and it != "timing"]
+    assert len(builds) > 2 and events.index(first) < min(builds) < max(builds) < events.index(second)
+
+
+@pytest.mark.parametrize(("spent", "position"), [(0, 1), (60, 0)])
+def test_a_slow_build_lets_others_go_first_unless_the_deadline_is_near(monkeypatch, spent, position):
+    slow, quick, built = Future(), Future(), precompile.Built()
+    built._started = {"slow": LambdaFuture(None, slow), "quick": LambdaFuture(None, quick), "built": object()}
+    waiting = [
+        tuning._Started(None, None, sources, over_budget=False) for sources in (["slow"], ["built", "quick"])
+    ]
+    monkeypatch.setattr(_target, "may_time", lambda: True)
+    monkeypatch.setattr(budget, "current", lambda: Budget(70, 100, 16, spent=spent))
+    threading.Timer(0.05, quick.set_result, [None]).start()
+    assert tuning._next(waiting, built) == position
 
 
 @pytest.mark.parametrize(
@@ -253,3 +322,27 @@ def test_timing_a_group_that_needs_it_is_worth_its_whole_saving(needs_timing, le
     group = mock.Mock(needs_timing=needs_timing, trust=mock.Mock(error=0.1))
     ((_, gain),) = priority.Entry(mock.Mock(choices=[choice], group=group), 1, 1000).gains()
     assert least <= gain <= most
+
+
+@pytest.mark.parametrize(("merged", "first"), [(900, "apart"), (2100, "in a merge")])
+def test_an_op_that_a_merge_is_likely_to_replace_is_timed_last(merged, first):
+    def entry(kind, cycles, baseline, weight, ops=()):
+        choice = mock.Mock(needs_timing=False, **{"config.cycles": cycles, "group.epilogue.reduces": False})
+        group = mock.Mock(kind=kind, trust=Trust(), needs_timing=False, ops=ops)
+        return priority.Entry(mock.Mock(choices=[choice], group=group), weight, baseline)
+
+    entries = [entry("in a merge", 1000, 1000, weight=2), entry("apart", 1000, 1000, weight=1)]
+    later = entry("merged", merged, 2000, weight=0.01, ops=[entries[0].bucket.group])
+    priority.allot(Budget(0.2, 1, 16), entries, [later])
+    assert [it.bucket.group.kind for it in entries if it.timed] == [first]
+
+
+def test_the_two_gradients_of_a_convolution_are_both_built_ahead(events, monkeypatch):
+    """Their summaries are equal."""
+    conv, ahead, start = Conv((64, 64, 28, 28), (64, 64, 1, 1), dtype=torch.bfloat16), [], tuning.start
+    monkeypatch.setattr(
+        tuning, "start", lambda buckets, *rest: (ahead.extend(buckets), start(buckets, *rest))
+    )
+    x, w = conv.operands(meta)
+    testing.generated_code(lambda *args: [conv.gradient(which, *args) for which in (0, 1)], x.clone(), x, w)
+    assert [count for _, count in ahead] == [1, 1]

@@ -6,10 +6,11 @@ scalars are computed here. A copy completes at once, and an MMA as late as its w
 
 import collections
 import dataclasses
+import math
 import operator
 import re
 
-_VALUE = r"%[\w#]+"
+_VALUE = r"%[\w#-]+"  # a constant may be named %c-1_i32
 _ARITHMETIC = {
     "addi": operator.add, "subi": operator.sub, "muli": operator.mul, "divsi": operator.floordiv,
     "remsi": operator.mod, "andi": operator.and_, "xori": operator.xor, "minsi": min, "extui": int,
@@ -23,9 +24,11 @@ _ARITHMETIC = {
 class Barrier:
     expected: int
     arrivals: int = 0
+    bytes: int = 0
+    """Those that it has been told to expect, less those that were copied."""
 
     def has_passed(self, parity):
-        return self.arrivals // self.expected % 2 != parity
+        return self.arrivals // self.expected % 2 != parity and not self.bytes
 
 
 class Rehearsal:
@@ -61,7 +64,7 @@ class Rehearsal:
     def _run(self, block, values):
         """Yields a test whenever it has to wait."""
         for position, (line, body) in enumerate(block):
-            if not (match := re.match(r"(?:(%\w+)(?::\d+)? = )?(\w+\.\w+)(.*?)(?: : | loc\(|$)", line)):
+            if not (match := re.match(r"(?:(%[\w-]+)(?::\d+)? = )?(\w+\.\w+)(.*?)(?: : | loc\(|$)", line)):
                 continue
             result, op, rest = match.groups()
             names = re.findall(_VALUE, rest)
@@ -86,10 +89,10 @@ class Rehearsal:
             elif op == "ttng.wait_barrier":
                 yield lambda args=args: self._barriers[args[0]].has_passed(args[1])
             else:
-                values[result] = self._step(op, rest, args, self._in_flight.setdefault(id(values), []))
+                values[result] = self._step(op, rest, line, args, self._in_flight.setdefault(id(values), []))
 
-    def _step(self, op, rest, args, in_flight):
-        number = re.search(r"(?<![\w%#])-?\d+\b|true|false", rest)
+    def _step(self, op, rest, line, args, in_flight):
+        number = re.search(r"(?<![\w%#-])-?\d+\b|true|false", rest)
         match op.split(".")[1]:
             case "constant":
                 return None if "dense" in rest else _integer(number[0])
@@ -101,13 +104,18 @@ class Rehearsal:
                 return args[0]
             case "init_barrier":
                 self._barriers[args[0]] = Barrier(int(number[0]))
-            case "arrive_barrier" | "barrier_expect":
+            case "arrive_barrier":
+                self._barriers[args[0]].arrivals += int(number[0]) * all(args[1:])
+            case "barrier_expect":
                 self._barriers[args[0]].arrivals += all(args[1:])
+                self._barriers[args[0]].bytes += int(number[0]) * all(args[1:])
             case "reinterpret_tensor_descriptor":
                 self._made[id(in_flight)] += 1
                 return self._made[id(in_flight)] - 1
             case "async_tma_copy_global_to_local":
-                descriptor, *corner, slot, _, _ = args
+                descriptor, *corner, slot, barrier, _ = args
+                sides, bits = re.search(r"-> !ttg.memdesc<([\dx]+)x[a-z]+(\d+)", line).groups()
+                self._barriers[barrier].bytes -= math.prod(map(int, sides.split("x"))) * int(bits) // 8
                 read = [slots for group in self._in_flight.values() for slots in group]
                 assert not any(slot in slots for slots in read), "a block is overwritten under an MMA"
                 self._blocks[slot], self._sources[slot] = tuple(corner), descriptor

@@ -1,11 +1,13 @@
 """Compiles the kernels that are to be benchmarked, side by side in Inductor's workers."""
 
+import concurrent.futures
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import CodeCacheFuture
+from torch._inductor.codecache import CodeCacheFuture, LambdaFuture
 
 from inductor_ext import _patches
 
@@ -31,6 +33,21 @@ class Built(dict[str, Any]):
         return source in self._started
 
     @stopwatch.step("waiting for builds")
+    def first_ready(self, batches: Sequence[Iterable[str]]) -> int:
+        """The position of the first batch of started sources whose builds have all ended. Waits for one."""
+        while True:
+            running = [self._running(sources) for sources in batches]
+            if not all(running):
+                return running.index([])
+            concurrent.futures.wait(itertools.chain(*running), return_when=concurrent.futures.FIRST_COMPLETED)
+
+    def _running(self, sources: Iterable[str]) -> list[concurrent.futures.Future[Any]]:
+        builds = (self._started[source] for source in sources)
+        return [
+            it.future for it in builds if isinstance(it, LambdaFuture) and it.future and not it.future.done()
+        ]
+
+    @stopwatch.step("waiting for builds")
     def __missing__(self, source: str) -> Any:
         self.start([source])
         kernel = self._started[source]
@@ -39,6 +56,10 @@ class Built(dict[str, Any]):
 
     def failure(self, sources: Iterable[str]) -> Exception | None:
         return next((self[source] for source in sources if isinstance(self[source], Exception)), None)
+
+    def spills(self, source: str) -> int:
+        """The registers that each thread of a built kernel keeps in local memory, by the driver's count."""
+        return max((launcher.n_spills or 0 for launcher in self[source].launchers), default=0)
 
 
 @stopwatch.step("starting workers", on_budget=False)
