@@ -4,14 +4,14 @@
 STRATEGIES = (
     *("simple", "tiled", "tensor_core", "split_k", "skinny", "persistent", "pingpong", "bf16x6"),
     *("implicit_gemm", "implicit_gemm_tma", "weight_stationary", "conv1x1", "depthwise", "depthwise_nhwc"),
-    *("dgrad_strided", "wgrad", "wgrad_depthwise"),
+    *("implicit_gemm_halo", "dgrad_strided", "dgrad_strided_tma", "wgrad", "wgrad_tma", "wgrad_depthwise"),
 )
 
 #: What such a kernel can take in besides its epilogue. All but the first are modules of `fusion.patterns`.
 FUSIONS = (
     *("prologue", "strided_input", "dequant", "split_heads", "rotary", "norm", "head_norm", "cache_write"),
-    *("gated_mlp", "shared_input", "back_to_back", "column_reduction", "bias_grad", "two_products"),
-    *("block_reduction", "input_norm"),
+    *("gated_mlp", "shared_input", "back_to_back", "column_reduction", "image_mean", "bias_grad"),
+    *("two_products", "block_reduction", "input_norm"),
 )
 
 #: Other ways to compute a region of the graph. Each is timed and verified against stock's code for it.
@@ -19,6 +19,7 @@ REGIONS = {
     "group_norm": "sums whole pixels of a channels-last image",
     "transposed_norm": "stores a norm's rows densely, and transposes them in a kernel of its own",
     "upsample": "resizes in one pointwise kernel",
+    "upsample_conv": "runs 2x upsampling and the convolution after it as one transposed convolution",
     "pooling": "averages an image in short runs of pixels",
     "separable_pool": "pools a large window along one axis at a time",
     "conv3d": "convolves a volume with its channels last",
@@ -57,6 +58,7 @@ RULES = {
     "channel_scale": "stores a factor that stock would compute again for each pixel",
     "vector_norm": "stores the root of a sum that stock would take again for each element",
     "rotary_table": "stores sines or cosines that stock would compute again in each layer",
+    "shared_cast": "casts a tensor once for all the matmuls that read it",
     "reduction_hint": "keeps a norm's row in registers",
     "transpose_tiles": "lets Inductor try oblong tiles for a transposing copy",
     "max_pool": "takes each maximum of a pool in one instruction",

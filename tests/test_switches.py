@@ -177,6 +177,14 @@ def test_split_k(dtype, name):
     assert stamps[0] == stamps[1] != stamps[2]
 
 
+def test_a_last_wave_is_split_only_where_split_k_is_allowed():
+    args, split = (meta(768, 32768), meta(768, 32768)), []
+    for setting in (True, (False, False)):
+        with set_on(matmul, "allow_bf16_reduced_precision_reduction", setting, back=True):
+            split.append(" 2 split" in generated(activated, *args)[1][0].winner)
+    assert split == [True, False]
+
+
 @pytest.mark.parametrize(
     "switch",
     [

@@ -166,6 +166,11 @@ class Epilogue:
         return [column_sum for region in self.regions for column_sum in region.sums]
 
     @property
+    def sums_each_image(self) -> bool:
+        """Whether `sums` keep several images apart."""
+        return any(column_sum.images != 1 for column_sum in self.sums)
+
+    @property
     def running_sums(self) -> int:
         """How many values a thread keeps of `sums` for each of its columns."""
         return sum(len(column_sum.buffers) for column_sum in self.sums)
@@ -190,7 +195,7 @@ class Epilogue:
 
     def suits(self, width: int) -> bool:
         """Whether no tile of this width straddles the edge of a window, a piece or a run."""
-        edges = [start for start, _ in self.output.pieces]
+        edges = [] if self.output.has_thin_pieces else [start for start, _ in self.output.pieces]
         edges += [
             edge for region in self.windows if not region.masked for edge in (region.start, region.size[2])
         ]

@@ -19,6 +19,10 @@ SLOT = sympy.Symbol("nth_slot", integer=True, nonnegative=True)
 #: The widths, best first, of the blocks of a row that a tile can reduce by itself.
 BLOCK_WIDTHS = (128, 64)
 
+#: A key of a buffer's `annotations`. The buffer holds partial sums over each image of the tensor that it
+#: reads, by image, slot and channel. Its readers need only the total of an image's slots.
+IMAGE_SUMS = "inductor_ext_image_sums"
+
 # Stock masks the rows of a first stage unless they fill the slots evenly.
 _MASKING = {"index_expr", "constant", "lt", "masked"}
 _PLAIN_SUM = {"load", "to_dtype", "reduction", "store_reduction", "output", *_MASKING}
@@ -33,6 +37,8 @@ class ColumnSum:
     indices: tuple[sympy.Expr, ...]
     """The index into each buffer, by slot and column."""
     slots: int
+    images: sympy.Expr = sympy.S.One
+    """If not 1, each of so many images has slots of its own. In `indices`, ROWS then numbers the image."""
 
     def by_row(self, result: Matrix) -> sympy.Expr:
         """The index for a sum whose columns are the rows of `result`."""

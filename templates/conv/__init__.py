@@ -7,11 +7,14 @@ from . import (
     depthwise,
     depthwise_nhwc,
     dgrad_strided,
+    dgrad_strided_tma,
     implicit_gemm,
+    implicit_gemm_halo,
     implicit_gemm_tma,
     weight_stationary,
     wgrad,
     wgrad_depthwise,
+    wgrad_tma,
 )
 from .geometry import Geometry
 from .problem import Problem
@@ -33,12 +36,15 @@ STRATEGIES: tuple[Strategy, ...] = (
     weight_stationary,
     conv1x1,
     implicit_gemm_tma,
+    implicit_gemm_halo,
     depthwise_nhwc,
     depthwise,
     bf16x6,
 )
-WEIGHT_GRADIENT: tuple[Strategy, ...] = (wgrad, wgrad_depthwise, bf16x6)
+STRIDED_DGRAD: tuple[Strategy, ...] = (dgrad_strided, dgrad_strided_tma, bf16x6)
+WEIGHT_GRADIENT: tuple[Strategy, ...] = (wgrad, wgrad_tma, wgrad_depthwise, bf16x6)
 
 
 def strategies_for(geometry: Geometry) -> tuple[Strategy, ...]:
-    return (dgrad_strided, bf16x6) if geometry.transposed and max(geometry.stride) > 1 else STRATEGIES
+    has_phases = geometry.transposed and max(geometry.stride) > 1
+    return STRIDED_DGRAD if has_phases else STRATEGIES

@@ -86,8 +86,14 @@ class Problem(GemmProblem):
         return product.a if product and self.dtype.itemsize == 2 else None
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
-        """Estimates cuDNN and the pointwise kernel. cuDNN is further from the GPU's limits than cuBLAS is."""
-        ideal, cudnn = cost.vendor(self) - self.arch.launch, self.arch.vendor
+        """Estimates cuDNN and the pointwise kernel."""
+        has_idle_columns = self.taps > 1 and self.groups == 1 and self.on_tensor_cores
+        share = min(1, hint(self.n) / self.arch.vendor.conv_outputs) if has_idle_columns else 1
+        return cost.stock(self, epilogue) - cost.vendor(self) + self.cudnn_cycles(share)
+
+    def cudnn_cycles(self, share: float = 1) -> float:
+        """At this share of the peak rate. cuDNN is further from the GPU's limits than cuBLAS is."""
+        ideal, cudnn = cost.vendor(self, share) - self.arch.launch, self.arch.vendor
         if self.depthwise:
             arithmetic = hint(self.products) / (cudnn.depthwise_rate * self.device.sms)
             real = cudnn.depthwise * cost.smooth_max(ideal, arithmetic)
@@ -95,7 +101,7 @@ class Problem(GemmProblem):
             real = cudnn.conv_padded * ideal
         else:
             real = ideal * (cudnn.conv_taps if self.taps > 1 else 1)
-        return cost.stock(self, epilogue) + cudnn.conv_start + real - ideal
+        return self.arch.launch + cudnn.conv_start + real
 
     def as_matmul(self) -> matmul.Problem | None:
         """The equal matmul, if the filter has one tap and the pixels that it reads are evenly spaced."""

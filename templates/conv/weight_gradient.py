@@ -77,5 +77,4 @@ class WeightGradient(GemmProblem):
         return dataclasses.replace(self, tf32=False, conv=self.conv.without_tf32())
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
-        forward = self.conv.stock_cycles(Epilogue.of(self.conv.output, [], []))
-        return forward + cost.stock(self, epilogue) - cost.vendor(self)
+        return self.conv.cudnn_cycles() + cost.stock(self, epilogue) - cost.vendor(self)

@@ -48,6 +48,7 @@ class Vendor:
     unaligned_traffic: float = 1.8  # factor in that case, where memory bounds it
     conv_start: float = 1500  # on top of `start`
     conv_taps: float = 1.15  # factor for a filter of several taps
+    conv_outputs: int = 80  # with several taps, cuDNN is no faster for fewer output channels than this
     conv_padded: float = 2  # factor if cuDNN must pad the channels first
     depthwise: float = 1.25  # factor
     depthwise_rate: float = 32  # multiply-adds
@@ -143,6 +144,9 @@ class Pingpong:
     row_exchange: float = 4000  # for each m64 tile of a cross-CTA row reduction; fitted to six CTAs a row
     row_cta: float = 1 / 40  # added to that reduction's factor for each CTA past the fourth
     row_byte: float = 0.07  # the same, for each byte past the sixth that the epilogue moves for an element
+    #: For a convolution whose tiles reach past the last output channel. The part of their columns that is
+    #: empty, times this over the tile's rows, is added to the factor.
+    overhang: float = 192
     #: (tile, consumer warpgroups, form, share)
     tiles: tuple[tuple[Shape, int, str, float], ...] = (
         ((192, 128, 64), 2, "unrolled", 0.97),
@@ -154,6 +158,10 @@ class Pingpong:
         ((64, 128, 64), 2, "looped", 0.75),
         ((128, 256, 64), 2, "cooperative", 1.0),
         ((256, 128, 64), 2, "cooperative", 0.98),
+        ((128, 160, 64), 2, "unrolled", 0.93),
+        ((256, 160, 64), 2, "cooperative", 0.93),
+        ((128, 192, 64), 2, "cooperative", 0.95),
+        ((128, 128, 64), 2, "split", 0.93),
     )
     #: More of those, for float8 without fast_accum.
     exact_tiles: tuple[tuple[Shape, int, str, float], ...] = (((128, 128, 64), 2, "cooperative", 0.95),)
@@ -168,6 +176,30 @@ class Pingpong:
         (128, 256, 2, "cooperative", 1.0),
         (256, 128, 2, "cooperative", 0.98),
         (128, 128, 2, "cooperative", 0.93),
+        (128, 160, 2, "unrolled", 0.94),
+        (256, 160, 2, "cooperative", 0.96),
+        (128, 192, 2, "cooperative", 0.95),
+        (128, 128, 2, "split", 0.93),
+    )
+    #: For `implicit_gemm_halo`, in the form of `tiles`.
+    halo_tiles: tuple[tuple[Shape, int, str, float], ...] = (
+        ((256, 16, 64), 2, "unrolled", 0.35),
+        ((512, 16, 32), 2, "unrolled", 0.32),
+        ((512, 32, 32), 2, "unrolled", 0.63),
+        ((256, 32, 64), 2, "unrolled", 0.59),
+        ((256, 32, 32), 2, "unrolled", 0.5),
+        ((512, 64, 32), 2, "cooperative", 0.97),
+        ((128, 64, 64), 2, "unrolled", 0.88),
+        ((256, 64, 32), 2, "unrolled", 0.85),
+        ((256, 128, 32), 2, "cooperative", 1.0),
+    )
+    #: For `wgrad_tma`, likewise. Not fitted: the shares are those of `tiles`.
+    wgrad_tiles: tuple[tuple[Shape, int, str, float], ...] = (
+        ((128, 256, 64), 2, "cooperative", 1.0),
+        ((256, 128, 64), 2, "cooperative", 0.98),
+        ((128, 128, 64), 2, "cooperative", 0.93),
+        ((128, 128, 64), 2, "split", 0.93),
+        ((128, 64, 64), 2, "split", 0.75),
     )
 
 
@@ -268,6 +300,7 @@ _HOPPER = Arch()
 _UNFITTED = Arch(
     mma_rate=512,
     tf32_rounding=1.5,
+    vendor=Vendor(conv_outputs=1),
     trust=Trust(
         error=0.3,
         added_margin=0.15,

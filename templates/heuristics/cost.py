@@ -63,7 +63,7 @@ def estimate(
     per_sm = math.ceil(hint(tile.count(problem)) * tile.splits / problem.device.sms)
     concurrent = min(resident, per_sm)
     step = max(
-        tile.m * tile.n * tile.k * problem.factors / rate,
+        tile.m * tile.n * tile.k * tile.taps * problem.factors / rate,
         tile.stage_bytes(problem) / (load_rate or gpu.l2_bytes),
         gpu.load_latency / (max(stages - 1, 1) * concurrent),
     )

@@ -31,6 +31,8 @@ class Tile:
     """The count of split-K slices, each of which has a program."""
     slice_groups: int = 1
     """The count of equal first-level groups of slices, each of which adds up its own sums first."""
+    taps: int = 1
+    """The count of a filter's rows that one stage serves. Each adds an m64 tile, and a block of weights."""
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}" + f" split {self.splits}" * (self.splits > 1)
@@ -68,7 +70,13 @@ class Tile:
 
     def stage_bytes(self, problem: "GemmProblem") -> int:
         """The bytes of one block of each operand."""
-        return (self.m + self.n * problem.factors) * self.k * problem.dtype.itemsize
+        rows, columns = self.m + 64 * (self.taps - 1), self.n * problem.factors * self.taps
+        return (rows + columns) * self.k * problem.dtype.itemsize
+
+    def filled_slices(self, problem: "GemmProblem", count: int) -> int:
+        """How many of `count` equal slices of K get a block."""
+        steps = self.steps(problem)
+        return math.ceil(steps / math.ceil(steps / count))
 
     def k_splits(self, problem: "GemmProblem", slice_groups: bool = False) -> list["Tile"]:
         """The splits of K that come nearest to one program for each SM, and to half and twice that."""
@@ -76,8 +84,7 @@ class Tile:
         slice_groups = slice_groups and self.count(problem).is_number  # they need a fixed count of slices
         most = MOST_SPLITS**2 if slice_groups else MOST_SPLITS
         wanted = {min(int(fill * factor), steps // 2, most) for factor in (0.5, 1, _MOST_FILL)}
-        # No program is left without a block.
-        counts = sorted({math.ceil(steps / math.ceil(steps / count)) for count in wanted if count > 1})
+        counts = sorted({self.filled_slices(problem, count) for count in wanted if count > 1})
         return [
             self.split_among(n, problem.arch) if slice_groups else dataclasses.replace(self, splits=n)
             for n in counts

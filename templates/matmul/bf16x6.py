@@ -17,11 +17,11 @@ import dataclasses
 import math
 
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import Min
 
 from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.tensor import at_most
 
 from ..base import Config
 from ..heuristics import cost
@@ -101,7 +101,7 @@ def by_tma(problem: GemmProblem, epilogue: Epilogue) -> list[Config]:
                     constants=tile.constants | tile.slice_constants | {"STAGES": _STAGES},
                     warps=4,
                     stages=1,
-                    programs=Min(tile.count(problem) * tile.splits, problem.device.sms),
+                    programs=at_most(tile.count(problem) * tile.splits, problem.device.sms),
                     cycles=cost.estimate(
                         problem,
                         epilogue,
@@ -112,7 +112,7 @@ def by_tma(problem: GemmProblem, epilogue: Epilogue) -> list[Config]:
                         setup=problem.arch.pingpong.setup,
                     ),
                     # These pick the form of the macros that it shares with `pingpong`.
-                    options=_CONSTANTS | {"stacked": False, "direct": False, "looped": False, "M64_TILES": 1},
+                    options=_CONSTANTS | pingpong.PLAIN | {"M64_TILES": 1},
                     gluon=True,
                     workspace=halves * (tile.splits * 64 * width + 2) if tile.splits > 1 else 0,
                     noise=_NOISE,

@@ -131,6 +131,7 @@ class WithThinSecond:
             )
             for config in pingpong.configs(first, epilogue)
             if not (config.options["looped"] or config.options["cooperative"])
+            and len(config.options["parts"]) == 1
             and config.constants["CONSUMERS"] == 2
             and max(config.constants["BLOCK_M"], config.constants["BLOCK_N"]) <= _LONGEST_SIDE
         ]

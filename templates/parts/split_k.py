@@ -30,6 +30,21 @@ def _slot(
 
 
 @triton.jit
+def start_count(counter: tl.tensor, seen: tl.tensor) -> None:
+    """`seen` is what the counter held at any earlier point. If it has changed, another program started it."""
+    tl.atomic_cas(counter, seen, tl.where(seen >> 6 == _TAG >> 6, seen, _TAG), sem="relaxed")
+
+
+@triton.jit
+def arrive(counter: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """Publishes what this program has stored, and returns whether it is the last to do so."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == _TAG + SPLITS - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
 def hand_in(
     workspace: tl.tensor,
     tile: tl.tensor,
@@ -40,14 +55,10 @@ def hand_in(
     SPLITS: tl.constexpr,
     cells: tl.tensor = None,
 ) -> tl.tensor:
-    """Whether this program is the last. `seen` is what the counter held at any earlier point."""
-    # If the counter has changed since, another program has started it.
-    tl.atomic_cas(counter, seen, tl.where(seen >> 6 == _TAG >> 6, seen, _TAG), sem="relaxed")
+    """Stores a slice's sums, and returns whether this program is the last."""
+    start_count(counter, seen)
     tl.store(_slot(workspace, tile * SPLITS + share, sums.shape[0], sums.shape[1], cells), sums)
-    tl.debug_barrier()
-    last = tl.atomic_add(counter, 1, sem="acq_rel") == _TAG + SPLITS - 1
-    tl.store(counter, 0, last)
-    return last
+    return arrive(counter, SPLITS)
 
 
 @triton.jit

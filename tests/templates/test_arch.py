@@ -85,13 +85,14 @@ def would_time(gpu, fn, *args, **settings):
     """The estimates of the choices that would be built and timed, over stock's, and the decision."""
     estimates = []
 
-    def note(entry, built):
+    def note(entry, built, replay):
         estimates.extend(choice.config.cycles / entry.baseline for choice in entry.timed)
         return []
 
     with (
         mock.patch.object(_target, "may_time", lambda: True),
         mock.patch.object(tuning, "_prepare", note),
+        mock.patch.object(tuning, "start"),
         mock.patch.object(extrapolation, "decide"),
         config.patch({"budget": math.inf} | settings),
         decisions() as made,

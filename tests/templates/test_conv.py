@@ -31,6 +31,12 @@ HALF_BLOCKS = {
     "32 channels": Conv((3, 32, 10, 8), (72, 32, 3, 3), stride=2, padding=1),
     "80 channels": Conv((2, 80, 9, 7), (72, 80, 3, 3), padding=1, dtype=bf16),
 }
+ROWS = {
+    "3x3": Conv((2, 64, 9, 70), (24, 64, 3, 3), padding=1),
+    "half blocks": Conv((3, 96, 11, 20), (40, 96, 3, 3), padding=1, dtype=bf16),
+    "axes differ": Conv((2, 64, 12, 22), (32, 64, 2, 3), stride=(1, 2), padding=(3, 1)),
+    "3-D": Conv((2, 16, 4, 5, 6), (24, 16, 2, 3, 3), padding=(1, 0, 2)),
+}
 SHORT = {
     "stem": Conv((2, 3, 18, 20), (24, 3, 7, 7), stride=2, padding=3, dtype=bf16),
     "stem, odd width": Conv((2, 3, 9, 11), (70, 3, 3, 3), padding=1),
@@ -83,6 +89,7 @@ CASES = [
     *cases("conv1x1 persistent", {name: SHORT[name] for name in ("1x1", "plain 1x1")}),
     *cases("conv1x1 pingpong", {name: SHORT[name] for name in ("1x1", "plain 1x1")}, gpu),
     *cases("implicit_gemm_tma", DENSE | HALF_BLOCKS, gpu),
+    *cases("implicit_gemm_halo", ROWS, gpu),
     *cases("depthwise_nhwc", WINDOWS),
     *cases("depthwise", {"3x3": WINDOWS["3x3"]} | OTHER_DEPTHWISE),
 ]
@@ -148,6 +155,7 @@ LARGE = {
     "plain depthwise": Conv((9, 72, 1001), (72, 1, 4), padding=3, last=False),
     "TF32": Conv((2, 35, 29, 38), (70, 35, 3, 3), padding=1, dtype=f32),
     "TF32 by TMA": Conv((19, 96, 30, 26), (200, 96, 3, 3), stride=2, padding=1, dtype=f32),
+    "narrow": Conv((5, 96, 70, 150), (40, 96, 3, 3), padding=1, dtype=bf16),
     "half blocks": Conv((19, 96, 30, 26), (200, 96, 3, 3), stride=2, padding=1),
 }
 

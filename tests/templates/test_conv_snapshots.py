@@ -272,8 +272,8 @@ def kernel(arg_X, arg_W, in_ptr2, out_ptr1):
         [
             (consume, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
             (consume, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
-            (produce, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, full, empty, gl.constexpr(True))),
-            (produce, (arg_X, arg_W, in_ptr2, out_ptr1, b_ring, full, empty, gl.constexpr(False))),
+            (produce, (arg_X, arg_W, in_ptr2, out_ptr1, a_ring, full, empty, gl.constexpr(0))),
+            (produce, (arg_X, arg_W, in_ptr2, out_ptr1, b_ring, full, empty, gl.constexpr(1))),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -294,7 +294,8 @@ def before(stage, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def produce(arg_X, arg_W, in_ptr2, out_ptr1, ring, full, empty, FIRST: gl.constexpr):
+def produce(arg_X, arg_W, in_ptr2, out_ptr1, ring, full, empty, OPERAND: gl.constexpr):
+    FIRST: gl.constexpr = OPERAND == 0
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 64
     BLOCK_K: tl.constexpr = 64
@@ -347,8 +348,6 @@ def consume(arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, 
     for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), CONSUMERS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N)
         top += 64 * FIRST_M64
-        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
-        down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
         acc1 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
@@ -368,7 +367,7 @@ def consume(arg_X, arg_W, in_ptr2, out_ptr1, a_ring, b_ring, full, empty, turn, 
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
             a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 1).reshape([64, BLOCK_K])
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
-            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            # These MMAs stay in flight. The last step's are done, so its stage can be refilled.
             acc0, acc1 = hopper.warpgroup_mma_wait(M64_TILES, (issued0, issued1,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)

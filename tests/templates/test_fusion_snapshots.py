@@ -214,8 +214,8 @@ def kernel(arg_A, arg_B, out_ptr2, ws_ptr):
         [
             (consume, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
             (consume, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
-            (produce, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, full, empty, gl.constexpr(True))),
-            (produce, (arg_A, arg_B, out_ptr2, ws_ptr, b_ring, full, empty, gl.constexpr(False))),
+            (produce, (arg_A, arg_B, out_ptr2, ws_ptr, a_ring, full, empty, gl.constexpr(0))),
+            (produce, (arg_A, arg_B, out_ptr2, ws_ptr, b_ring, full, empty, gl.constexpr(1))),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -236,7 +236,8 @@ def before(stage, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def produce(arg_A, arg_B, out_ptr2, ws_ptr, ring, full, empty, FIRST: gl.constexpr):
+def produce(arg_A, arg_B, out_ptr2, ws_ptr, ring, full, empty, OPERAND: gl.constexpr):
+    FIRST: gl.constexpr = OPERAND == 0
     BLOCK_M: tl.constexpr = 64
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
@@ -295,8 +296,6 @@ def consume(arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, M
     for tile in range(gl.program_id(0) + ME * gl.num_programs(0), tiles.count(BATCHES, M, N, BLOCK_M, BLOCK_N), CONSUMERS * gl.num_programs(0)):
         batch, top, left = tiles.locate(tile, M, N, BLOCK_M, BLOCK_N, BAND=1)
         top += 64 * FIRST_M64
-        cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))[None, :]).to(INDEX)
-        down = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
         acc0 = gl.zeros((64, BLOCK_N), tl.float32, MMA)
         cols = (left + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]).to(INDEX)
 
@@ -310,7 +309,7 @@ def consume(arg_A, arg_B, out_ptr2, ws_ptr, a_ring, b_ring, full, empty, turn, M
             b = b_ring.index(stage).permute((1, 0))
             a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 0)
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
-            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            # These MMAs stay in flight. The last step's are done, so its stage can be refilled.
             acc0 = hopper.warpgroup_mma_wait(M64_TILES, (issued0,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)

@@ -195,8 +195,8 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
         [
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
-            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, full, empty, gl.constexpr(True))),
-            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, b_ring, full, empty, gl.constexpr(False))),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, full, empty, gl.constexpr(0))),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, b_ring, full, empty, gl.constexpr(1))),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -217,7 +217,8 @@ def before(stage, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.constexpr):
+def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, OPERAND: gl.constexpr):
+    FIRST: gl.constexpr = OPERAND == 0
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
@@ -295,7 +296,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
             a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 1)
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
-            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            # These MMAs stay in flight. The last step's are done, so its stage can be refilled.
             acc0, acc1 = hopper.warpgroup_mma_wait(M64_TILES, (issued0, issued1,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)
@@ -354,8 +355,8 @@ def kernel(arg_Bias, arg_A, arg_B, out_ptr0):
         [
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(0))),
             (consume, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn, gl.constexpr(1))),
-            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, full, empty, gl.constexpr(True))),
-            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, b_ring, full, empty, gl.constexpr(False))),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, a_ring, full, empty, gl.constexpr(0))),
+            (produce, (arg_Bias, arg_A, arg_B, out_ptr0, b_ring, full, empty, gl.constexpr(1))),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -376,7 +377,8 @@ def before(stage, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, FIRST: gl.constexpr):
+def produce(arg_Bias, arg_A, arg_B, out_ptr0, ring, full, empty, OPERAND: gl.constexpr):
+    FIRST: gl.constexpr = OPERAND == 0
     BLOCK_M: tl.constexpr = 128
     BLOCK_N: tl.constexpr = 128
     BLOCK_K: tl.constexpr = 64
@@ -454,7 +456,7 @@ def consume(arg_Bias, arg_A, arg_B, out_ptr0, a_ring, b_ring, full, empty, turn,
             issued0 = hopper.warpgroup_mma(a, b, acc0, is_async=True)
             a = a_ring.index(stage * (BLOCK_M // 64) + FIRST_M64 + 1)
             issued1 = hopper.warpgroup_mma(a, b, acc1, is_async=True)
-            # This step's MMAs stay in flight. The last step's are done, so its stage can be refilled.
+            # These MMAs stay in flight. The last step's are done, so its stage can be refilled.
             acc0, acc1 = hopper.warpgroup_mma_wait(M64_TILES, (issued0, issued1,))
             mbarrier.arrive(empty.index(before(stage, STAGES)), pred=step > 0)
             phase ^= (stage == STAGES - 1).to(gl.int32)

@@ -203,3 +203,11 @@ def test_every_ping_pong_config_agrees_with_cublas_in_tf32():
     with tf32(True):
         names = verify_every_config(lambda x, w, b, y: F.linear(x, w, b).relu() + y, *args, only="pingpong")
     assert len(names) >= 3 or torch.cuda.get_device_capability() != (9, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [200, 17500])
+def test_a_split_last_wave_agrees_with_cublas(rows):
+    args = [q(*shape, dtype=bf16) for shape in ((rows, 4104), (248, 4104), (248,), (rows, 248))]
+    names = verify_every_config(lambda x, w, b, y: F.linear(x, w, b).relu() + y, *args, only="2 split")
+    assert names or torch.cuda.get_device_capability() != (9, 0)

@@ -50,9 +50,10 @@ def test_other_sums_are_refused(summed):
     assert "head_norm" not in decision.winner
 
 
-def test_it_builds_at_full_size():
+@pytest.mark.parametrize("form", ["unrolled", "2 looped"])
+def test_it_builds_at_full_size(form):
     args = meta(4, 1024, 2048), meta(4096, 2048), meta(128), meta(1024, 128), meta(1024, 128)
-    with config.patch(mode="force", effort="none", _only="pingpong"):
+    with config.patch(mode="force", effort="none", _only=f"pingpong .* {form}"):
         code = testing.generated_code(normed_and_turned, *args)
     assert launches(code) == ["template"]
     (build,) = offline.build_all("sm_90", kernel_sources(code))

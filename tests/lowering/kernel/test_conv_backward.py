@@ -115,6 +115,40 @@ def test_a_data_gradient_takes_the_strategies_of_the_forward_pass(only, name):
     assert gradients(conv, conv, conv.operands(), only)[1].winner.startswith(only)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "conv",
+    [
+        Conv((3, 72, 21, 30), (64, 72, 4, 4), 2, 1),
+        Conv((2, 40, 18, 12), (128, 40, 3, 4), (3, 2), (0, 2), dtype=bf16),
+    ],
+    ids=["4x4 by 2", "axes differ"],
+)
+def test_a_strided_data_gradient_by_tma(conv):
+    made = gradients(conv, conv, conv.operands(), "dgrad_strided_tma")[1]
+    if "sm_" in (reason := made.refusals.get("dgrad_strided_tma", "")):
+        pytest.skip(reason)
+    assert made.ours, made
+
+
+@pytest.mark.parametrize(
+    ("conv", "reason"),
+    [
+        (Conv((8, 72, 8, 8), (64, 72, 3, 3), padding=1), "no tile's width divides"),
+        (Conv((8, 128, 9, 9), (64, 128, 3, 3), 2, 1), "not a multiple of its stride"),
+        (Conv((8, 128, 8, 8), (64, 64, 1, 1)), "needs one group"),
+        (Conv((8, 128, 8, 8), (64, 128, 3, 3), padding=1, dtype=f32), "only operands of 16 bits"),
+        (Conv((8, 72, 9, 9), (64, 72, 1, 1), 2), None),
+    ],
+)
+def test_which_weight_gradients_tma_reads(conv, reason):
+    x, weight = conv.operands(meta)
+    grad = channels_last(meta(*conv(x, weight).shape, dtype=conv.dtype))
+    with config.patch(mode="force", _only="wgrad_tma"), decisions() as made:
+        testing.generated_code(lambda *args: conv.gradient(1, *args), grad, x, weight)
+    assert reason in made[0].refusals["wgrad_tma"] if reason else made[0].winner.startswith("wgrad_tma")
+
+
 @pytest.mark.parametrize(("splits", "slice_groups"), [(3, 1), (6, 2), (12, 4)])
 @pytest.mark.parametrize("weight", [(16, 8, 1, 3), (8, 1, 3, 3)], ids=["wgrad", "wgrad_depthwise"])
 def test_programs_share_the_pixels_of_a_weight_gradient(monkeypatch, weight, splits, slice_groups):
@@ -200,6 +234,8 @@ LARGE = {
     "3x3 by 2": Conv((19, 64, 31, 26), (72, 64, 3, 3), 2, 1),
     # With 33 images of 45x45, cuDNN's own weight gradient is wrong on an H100.
     "1x1": Conv((32, 72, 44, 44), (40, 72, 1, 1), dtype=bf16),
+    "wide 3x3": Conv((19, 256, 14, 12), (200, 256, 3, 3), padding=1, dtype=bf16),
+    "wide 3x3 by 2": Conv((19, 128, 28, 24), (136, 128, 3, 3), 2, 1),
     "groups": Conv((9, 96, 45, 47), (96, 8, 3, 3), padding=1, dtype=bf16),
     "depthwise": Conv((9, 72, 45, 47), (72, 1, 5, 5), padding=2, dtype=bf16),
     "depthwise by 2": Conv((9, 72, 45, 47), (72, 1, 3, 3), 2, 1),
