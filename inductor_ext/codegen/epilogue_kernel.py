@@ -31,6 +31,10 @@ from .overrides import Overrides
 TILE = ("ROWS", "COLS")
 
 
+def store_code(address: str, value: Any, masks: Sequence[str]) -> str:
+    return f"tl.store({address}, {value}, {' & '.join(masks)})" if masks else f"tl.store({address}, {value})"
+
+
 class _FromRegisters(WrapperHandler):
     """Serves the loads of what the kernel has computed itself."""
 
@@ -155,7 +159,7 @@ class TileKernel(ConfigKernel):
             whole_tile = not per_row or not simplify(index, self._size).has(ROWS)
             address, masks = self._address(base, index, whole_tile)
             masks += ["(tl.program_id(0) == 0)"] * (name in self._stored_once)
-            code = f"tl.store({', '.join([address, str(value), *filter(None, [' & '.join(masks)])])})"
+            code = store_code(address, value, masks)
         else:
             if tuple(value.shape or ()) != TILE:
                 value = f"tl.where(rows + cols >= 0, {value}, {value})"

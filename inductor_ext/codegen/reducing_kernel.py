@@ -11,7 +11,7 @@ from inductor_ext.problem.matrix import COLS, ROWS, simplify
 from inductor_ext.problem.partial_sums import sums_16_bit_values
 
 from . import jinja
-from .epilogue_kernel import TILE, TileKernel
+from .epilogue_kernel import TILE, TileKernel, store_code
 
 _LEFT = sympy.Symbol("left", integer=True, nonnegative=True)  # the tile's first column
 
@@ -101,11 +101,10 @@ class ReducingKernel(TileKernel):
     def _store_for_the_block(self, name: str, index: sympy.Expr, value: Any) -> None:
         index = simplify(index, self._size).subs(COLS, _LEFT)
         address = f"{self.args.output(name)} + ({jinja.code(index)}{' + 0 * rows' * (not index.has(ROWS))})"
-        code = f"tl.store({', '.join([address, str(value), *self._masks(['ROWS'])])})"
-        self.stores.writeline(DeferredLine(name, code))
+        self.stores.writeline(DeferredLine(name, store_code(address, value, self._masks(["ROWS"]))))
 
     def store_in_slot(self, name: str, index: sympy.Expr, value: str) -> str:
         address, masks = self._address(self.args.output(name), index, whole_tile=False)
         if not self._shape(simplify(index, self._size)):  # there is just one sum
             address += " + 0 * cols" if self.epilogue.sums else " + 0 * rows"
-        return f"tl.store({', '.join([address, value, *masks])})"
+        return store_code(address, value, masks)

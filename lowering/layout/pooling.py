@@ -24,6 +24,7 @@ from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.fusion import pending
 from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.partial_sums import IMAGE_SUMS
 
 from . import _users
 
@@ -107,10 +108,12 @@ def _mean(run: int | None, x: ir.TensorBox) -> ir.TensorBox:
 def _sum_by_factors(sums: ir.TensorBox) -> ir.TensorBox:
     images, left, channels = sums.get_size()
     with inductor_config.patch(unroll_reductions_threshold=_LONGEST_RUN + 1):
-        for run in _runs(int(left)) or ():
+        for stage, run in enumerate(_runs(int(left)) or ()):
             left //= run
             sums = sum_(to_dtype(view(sums, [images, run, left, channels]), torch.float32), [1])
-            sums.realize()
+            name = sums.realize()
+            if stage == 0 and run > 1:
+                V.graph.get_buffer(name).annotations[IMAGE_SUMS] = True
     return sums
 
 

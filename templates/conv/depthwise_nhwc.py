@@ -128,15 +128,20 @@ def _configs(problem: Problem, epilogue: Epilogue, phases: int, vector: int, str
     device, (whole, across), width = problem.device, problem.axes, block_of_channels(problem, vector)
     down, gpu = _every(phases, whole), problem.arch
     height = THREADS * vector // width
-    blocks = ceil_div(problem.x.size[0] * phases * ceil_div(across.outputs, strip), height)
+    strips = phases * ceil_div(across.outputs, strip)  # in one image
+    blocks = ceil_div(problem.x.size[0] * strips, height)
     tiles = blocks * math.ceil(problem.groups / width)
     resident = REGISTERS // (THREADS * registers(problem, vector, strip, _held(epilogue)))
     warm_up, rows = open_rows(problem) - 1, hint(down.outputs)
     step = step_cycles(problem, vector, strip, epilogue.instructions)
 
+    # Each band fills a slot for each of these, so with a dynamic count of them the slots could run out.
+    summing = strips if epilogue.sums_each_image else blocks
+    has_slots = epilogue.sums_each_image or problem.m.is_number
+
     def cycles(band: int) -> float:
         bands = math.ceil(rows / band)
-        if epilogue.sums and hint(blocks) * bands > fewest_slots(epilogue.sums):
+        if epilogue.sums and hint(summing) * bands > fewest_slots(epilogue.sums):
             return math.inf
         per_sm = math.ceil(hint(tiles) * bands / device.sms)
         steps = band + warm_up * (1 if bands > 1 else 0.3)
@@ -157,8 +162,7 @@ def _configs(problem: Problem, epilogue: Epilogue, phases: int, vector: int, str
             cycles=cycles(band),
             options={"down": down, "phases": phases},
             masks={"rows": "row_exists"},
-            # Each program fills a slot, so a dynamic count of them could run out.
-            slots=hint(blocks) * math.ceil(rows / band) * problem.m.is_number,
+            slots=hint(summing) * math.ceil(rows / band) * has_slots,
         )
         for band in best_bands(rows, cycles)
     ]

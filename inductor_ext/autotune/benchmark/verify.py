@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext._sizes import hint
 from inductor_ext.fusion.group import FusionGroup
-from inductor_ext.problem.matrix import COLS
+from inductor_ext.problem.matrix import COLS, ROWS
 from inductor_ext.problem.partial_sums import SLOT, ColumnSum
 from inductor_ext.problem.tensor import real_name
 
@@ -43,7 +43,7 @@ class Check:
     written: tuple[str, ...]
     results: tuple[View, ...]
     sums: tuple[tuple[View, ...], ...] = ()
-    """The views of each column sum's partial results, as (slot, column)."""
+    """The views of each column sum's partial results, as (slot, image, column)."""
     noise: float = FLOAT32_NOISE
     """The mean relative difference from stock that passes without a float64 reference."""
 
@@ -141,9 +141,9 @@ def _distance(got: torch.Tensor, wanted: torch.Tensor) -> float:
 
 
 def _slots(column_sum: ColumnSum, columns: sympy.Expr) -> tuple[View, ...]:
-    size = sympy.Integer(column_sum.slots), columns
+    size, axes = (sympy.Integer(column_sum.slots), column_sum.images, columns), (SLOT, ROWS, COLS)
     return tuple(
-        View(name, size, (index.coeff(SLOT), index.coeff(COLS)), index.subs({SLOT: 0, COLS: 0}))
+        View(name, size, tuple(map(index.coeff, axes)), index.subs(dict.fromkeys(axes, 0)))
         for name, index in zip(column_sum.buffers, column_sum.indices, strict=True)
     )
 
