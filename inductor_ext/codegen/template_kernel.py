@@ -105,20 +105,22 @@ class TemplateKernel(ReducingKernel):
 
     def pointer(self, matrix: Tensor) -> str:
         if isinstance(matrix, Joined):
-            return self._pointer_by_tile(matrix)
+            return self._pointer_by_piece(matrix)
         is_input = any(matrix.buffer == operand.buffer for operand in self.problem.inputs.values())
         base = self.args.input(matrix.buffer) if is_input else self.args.output(matrix.buffer)
         return base if matrix.offset == 0 else f"{base} + ({jinja.code(matrix.offset)})"
 
-    def _pointer_by_tile(self, matrix: Joined) -> str:
-        """The address that element 0 would have if the whole matrix were the piece that holds the tile at
-        `left`.
+    def _pointer_by_piece(self, matrix: Joined) -> str:
+        """The address that element 0 would have if the whole matrix were the piece that holds the tile.
+
+        With thin pieces, there is one such address for each of `cols`.
         """
         (_, first), *others = matrix.pieces
-        code = self.pointer(first)
+        code, column = self.pointer(first), "cols" if matrix.thin else "left"
         for start, piece in others:
-            code = f"tl.where(left < {start}, {code}, {self.pointer(piece)} - {start * piece.stride[2]})"
-        return code
+            code = f"tl.where({column} < {start}, {code}, {self.pointer(piece)} - {start * piece.stride[2]})"
+        # Triton 3.9 forgets the alignment of pointers that are chosen by column, and loads single elements.
+        return f"tl.multiple_of({code}, [16, 16])" if matrix.thin and matrix.pieces_are_aligned else code
 
     def read(self, matrix: Matrix) -> str:
         if isinstance(matrix, Joined):
@@ -160,7 +162,7 @@ class TemplateKernel(ReducingKernel):
         with self.create_subgraph_body(_EPILOGUE, clear_cse=True):
             results = [self._rounded(value, output)]
             for start, piece in output.pieces:
-                with self._inside(start, piece.size, results):
+                with self._inside(start, piece.size, results, output.has_thin_pieces):
                     ops.store(piece.buffer, piece.index, results[0])
             if second:
                 results.append(self._rounded("second", second.output))

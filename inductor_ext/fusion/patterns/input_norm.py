@@ -34,6 +34,8 @@ def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedu
     producer = schedule.writer.get(problem.a.buffer)
     if problem.hints[0] > 1 or problem.hints[1] > _MOST_ROWS or problem.dtype.itemsize != 2:
         return None
+    if problem.b.has_thin_pieces:  # `skinny` cannot read them
+        return None
     if not (producer and schedule.is_free(producer) and _matmul.sums(producer)):
         return None
     if group.may_branch:
