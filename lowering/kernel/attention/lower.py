@@ -19,7 +19,7 @@ from inductor_ext.templates.attention import decode
 from inductor_ext.templates.attention.problem import MaskForm, Matrices, Plan, Storage
 from inductor_ext.templates.base import Config
 
-from . import terms
+from . import terms, views
 from .call import Call, Source
 
 _READ_BY_TMA = ("query", "key", "value")
@@ -107,7 +107,7 @@ class _Kernels:
     def _add(
         self, name: str, x: ir.IRNode, source: Source | None = None, storage: Storage = Storage.PLAIN
     ) -> None:
-        stored = ir.ExternKernel.realize_input(x)
+        stored = views.stored(x)
         ir.as_storage_and_layout(stored, freeze=True)
         tensor = Tensor.of(stored)
         if name == "logsumexp" and len(tensor.size) == 3:

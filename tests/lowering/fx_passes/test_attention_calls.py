@@ -317,6 +317,32 @@ def test_heads_are_read_and_stored_where_the_products_have_them(tokens):
     assert launches(code_and_rows(fn, meta(8, tokens, 768))[0]) == ["template"]
 
 
+def like_multihead_attention(x):
+    """It copies the projection once, with Q, K and V apart, and takes three views of each."""
+    tokens, batch, _ = x.shape
+    packed = (x + 1).unflatten(-1, (3, -1)).movedim(2, 0).contiguous()
+    q, k, v = (it.view(tokens, batch * 4, -1).transpose(0, 1).view(batch, 4, tokens, -1) for it in packed)
+    return sdpa(q, k, v)
+
+
+def test_a_stack_of_views_is_read_in_place():
+    assert launches(code_and_rows(like_multihead_attention, meta(197, 8, 768))[0]) == [
+        "pointwise",
+        "template",
+    ]
+    check(like_multihead_attention, random(19, 3, 192))
+    torch._dynamo.mark_dynamic(x := random(19, 3, 192), (0, 1))
+    check(like_multihead_attention, x, dynamic=None)
+
+
+def test_a_view_that_has_no_strides_is_still_copied():
+    def fn(x):
+        q = (x + 1).contiguous().transpose(1, 2).reshape(2, 2, 18, 16)
+        return sdpa(q, q, q)
+
+    check(fn, random(2, 6, 6, 16))
+
+
 def test_a_decoding_step_joins_the_chain_of_dependent_launches():
     def fn(q, cache, filled):
         seen = torch.arange(2048, device=q.device) < filled
@@ -397,6 +423,12 @@ def test_what_stays_with_stock_has_a_reason(fn, x, arch, reason):
 def test_a_dynamic_length_with_a_low_bound_is_taken():
     _, (row,) = code_and_rows(lambda q: sdpa(q, q, q), any_length(meta(2, 4, 99, 64), most=512))
     assert row.ours
+
+
+def test_a_dynamic_length_that_is_long_already_is_taken_unless_cudnn_has_it():
+    _, (wide,) = code_and_rows(lambda q: sdpa(q, q, q), any_length(meta(1, 1, 2000, 512)))
+    _, (narrow,) = code_and_rows(lambda q: sdpa(q, q, q), any_length(meta(1, 1, 2000, 64)))
+    assert (wide.ours, narrow.ours) == (True, False)
 
 
 @pytest.mark.parametrize("inside", [False, True])

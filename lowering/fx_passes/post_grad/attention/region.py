@@ -46,15 +46,15 @@ def plans(call: Call) -> list[Plan]:
 
 
 def _stock_may_be_faster(call: Call) -> bool:
-    """Static sizes can be timed, so only cuDNN is given those. Dynamic ones are timed at one length alone."""
+    """Only cuDNN is given a long call that can be timed. A short one says nothing of what it may become."""
     lengths, shapes = (
         (call.shape.queries, call.shape.keys),
         call.operands["query"].example.fake_mode.shape_env,
     )
     if call.terms or any(shapes.bound_sympy(length).upper < _LONG for length in lengths):
         return False
-    is_static = all(length.is_number for length in lengths)
-    return call.node.target in ((fused.CUDNN,) if is_static else fused.OPS)
+    is_long_now = all(call.shape.hint(length) >= _LONG for length in lengths)
+    return call.node.target in ((fused.CUDNN,) if is_long_now else fused.OPS)
 
 
 def region(call: Call, offered: Sequence[Plan], sharers: int) -> Region:
