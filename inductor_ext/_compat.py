@@ -91,3 +91,10 @@ def cpp_wrapper_scales_scratch() -> bool:
     from torch._inductor.virtualized import V
 
     return TORCH > (2, 12) or (TORCH == (2, 12) and V.aot_compilation is True)
+
+
+def stock_shares_casts() -> bool:
+    """Whether it merges equal casts in inference, as it does by 2.16."""
+    from torch._inductor.fx_passes import post_grad  # a compile worker must not pay for this import
+
+    return hasattr(post_grad, "reuse_dtype_conversions")

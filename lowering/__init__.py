@@ -13,9 +13,10 @@ from .fx_passes.post_grad import (
     gradient_layout,
     group_ends,
     loss_gradient,
+    shared_cast,
     tied_embedding,
 )
-from .fx_passes.pre_grad import conv1d, sdpa, unused_logits
+from .fx_passes.pre_grad import conv1d, sdpa, unused_logits, upsample_conv
 from .kernel import conv, conv_backward, grouped_mm, log_softmax, mm, scaled_mm
 from .layout import (
     cat,
@@ -79,10 +80,11 @@ GRAPH_REWRITES: list[tuple[Any, Callable[..., bool], Any]] = [
     *tied_embedding.GRAPH_REWRITES,
     *combine.GRAPH_REWRITES,
     *group_ends.GRAPH_REWRITES,
+    *shared_cast.GRAPH_REWRITES,
 ]
 
 #: Changes to Dynamo's graph, before it is traced into ATen ops. Each says whether it made any.
-EARLY_REWRITES = [sdpa.rewrite, conv1d.rewrite, unused_logits.report]
+EARLY_REWRITES = [sdpa.rewrite, conv1d.rewrite, upsample_conv.rewrite, unused_logits.report]
 
 #: Passes over the graph of ATen ops, after stock's patterns and ours.
 LATE_REWRITES = [attention.rewrite, loss_gradient.rewrite]

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -28,11 +28,11 @@ def node_for(name: str, op: Any, result: Any) -> Node | None:
     return node if ours and getattr(node, "target", None) is op else None
 
 
-def consumers(node: Node) -> Iterator[Node]:
-    """The nodes that use its values, past any views, copies and casts."""
+def consumers(node: Node, past: Collection[Any] = _SAME_VALUES) -> Iterator[Node]:
+    """The nodes that use its values, past any views and the ops in `past`: by default, copies and casts."""
     for user in node.users:
-        if user.target in _SAME_VALUES or getattr(user.target, "is_view", False):
-            yield from consumers(user)
+        if user.target in past or getattr(user.target, "is_view", False):
+            yield from consumers(user, past)
         else:
             yield user
 

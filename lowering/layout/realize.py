@@ -1,5 +1,6 @@
 """Stores four kinds of value that eager stores too, and that Inductor would compute again in each reader."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from inductor_ext import _record
 from inductor_ext._sizes import hint
@@ -18,6 +19,7 @@ from . import _users
 aten = torch.ops.aten
 _ADD, _MUL, _CAST = aten.add.Tensor, aten.mul.Tensor, torch.ops.prims.convert_element_type.default
 _DIV = aten.div.Tensor
+_ENDS_A_TABLE = (aten.sin.default, aten.cos.default, _MUL, _CAST)
 
 _LARGE = 1 << 20  # elements that a factor scales. With fewer, a launch more could cost what this gains.
 _LEAST_USES_OF_A_FACTOR = 16
@@ -100,19 +102,34 @@ def _is_root_of_a_sum(code: ir.Pointwise) -> bool:
 
 
 def _rotary_table(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lowers a cast, and stores it if it is a table of sines or cosines that several layers share.
+    """Lowers an op, and stores its result if that is a table of sines or cosines that several layers share.
 
     Stock computes it again for every element of every head that a rotary embedding turns.
     """
     result = stock(*args, **kwargs)
-    node = _users.node_for("rotary_table", _CAST, result)
+    op = getattr(V.graph.current_node, "target", None)
+    node = _users.node_for("rotary_table", op, result) if op in _ENDS_A_TABLE else None
     code = getattr(result.data, "data", None) if node else None
-    if node and isinstance(code, ir.Pointwise) and code.inner_fn_opcount().used_ops & {"sin", "cos"}:
-        products = [user for user in _users.consumers(node) if user.target is _MUL]
-        if len(products) >= _LEAST_USES_OF_A_TABLE:
-            _record.rule("rotary_table")
-            result.realize()
+    has_sines = isinstance(code, ir.Pointwise) and code.inner_fn_opcount().used_ops & {"sin", "cos"}
+    if node and has_sines and _is_a_shared_factor(node):
+        _record.rule("rotary_table")
+        result.realize()
     return result
 
 
-LOWERINGS = {_ADD: _residual, _MUL: _channel_scale, _DIV: _vector_norm, _CAST: _rotary_table}
+def _is_a_shared_factor(node: Node) -> bool:
+    """Whether several products broadcast it. If it is cast before them, that cast is judged in its place."""
+    products = [user.meta["val"] for user in _users.consumers(node) if user.target is _MUL]
+    larger = [it for it in products if not statically_known_true(it.numel() == node.meta["val"].numel())]
+    return len(larger) >= _LEAST_USES_OF_A_TABLE and any(user.target is not _CAST for user in node.users)
+
+
+def _product(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _rotary_table(functools.partial(_channel_scale, stock), *args, **kwargs)
+
+
+LOWERINGS = dict.fromkeys(_ENDS_A_TABLE, _rotary_table) | {
+    _ADD: _residual,
+    _MUL: _product,
+    _DIV: _vector_norm,
+}

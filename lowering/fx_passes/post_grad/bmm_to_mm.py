@@ -18,6 +18,7 @@ from inductor_ext import _switches, _target
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.benchmark.verify import TF32_NOISE
 from inductor_ext.autotune.region import Candidate, Region, close
+from inductor_ext.lowering.layout import _users
 
 
 def _applies(match: Match) -> bool:
@@ -33,12 +34,8 @@ def _applies(match: Match) -> bool:
 
 def _read_in_any_order(node: Node) -> bool:
     """Whether only pointwise code reads the node, through any views. Any other reader could need a copy."""
-    return all(
-        _read_in_any_order(user)
-        if getattr(user.target, "is_view", False)
-        else torch.Tag.pointwise in getattr(user.target, "tags", ())
-        for user in node.users
-    )
+    readers = _users.consumers(node, past=())
+    return all(torch.Tag.pointwise in getattr(reader.target, "tags", ()) for reader in readers)
 
 
 def _as_one(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

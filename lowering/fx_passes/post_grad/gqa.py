@@ -2,6 +2,8 @@
 
 before:  attention(q, repeat(k), repeat(v)), where each head is copied for several heads of q
 after:   attention(q, k, v), which cuDNN and flash attention take as it is
+
+Under autocast the repeated heads may be cast. The heads are then cast before they would be repeated.
 """
 
 from typing import Any
@@ -13,7 +15,9 @@ from torch.fx import Node, map_arg
 from inductor_ext import _target
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.region import Candidate, Region
-from inductor_ext.lowering.layout import strided_reads
+from inductor_ext.lowering.layout import _users, strided_reads
+
+from ._nodes import metadata_of
 
 aten = torch.ops.aten
 
@@ -21,12 +25,13 @@ _KERNELS = [
     aten._scaled_dot_product_cudnn_attention.default,
     aten._scaled_dot_product_flash_attention.default,
 ]
+_CAST = torch.ops.prims.convert_element_type.default
 _REPEAT = ((aten.view.default, aten.reshape.default), (aten.clone.default,), (aten.expand.default,))
 
 
 def _unrepeated(repeated: Node) -> Node | None:
     """What `repeated` is made from, if each of its heads stands several times in a row."""
-    node = repeated
+    node = repeated = repeated.args[0] if repeated.target is _CAST else repeated
     for targets in (*_REPEAT, (aten.unsqueeze.default,)):
         if node.target not in targets:
             return None
@@ -78,11 +83,26 @@ def _region(node: Node, key: Node, value: Node) -> Region:
     )
 
 
+def _shared(repeated: Node) -> Node:
+    """The heads of `repeated`, each once, in its dtype."""
+    source, dtype = _unrepeated(repeated), repeated.meta["val"].dtype
+    assert source
+    if (example := source.meta["val"]).dtype == dtype:
+        return source
+    with repeated.graph.inserting_before(repeated), example.fake_mode, _users.unguarded(example):
+        cast = repeated.graph.call_function(_CAST, (source, dtype))
+        cast.meta = metadata_of(repeated) | {"val": _CAST(example, dtype)}
+    return cast
+
+
 def _share(match: Match, query: Node, key: Node, value: Node, *_: object, **__: object) -> None:
-    node, sources = match.output_node(), [_unrepeated(key), _unrepeated(value)]
+    node, sources = match.output_node(), [_shared(key), _shared(value)]
     if region_tuner.choose(_region(node, *sources)):
         for position, source in enumerate(sources, 1):
             node.update_arg(position, source)
+    for source in sources:
+        if not source.users:
+            match.graph.erase_node(source)
 
 
 GRAPH_REWRITES = [(CallFunctionVarArgs(_KERNELS), _applies, _share)]

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node, Proxy
 
 from inductor_ext import _record
+from inductor_ext._sizes import at_the_first_call
 from inductor_ext.problem.dtypes import HALVES
 
 from . import _graph
@@ -37,17 +39,24 @@ def rewrite(graph: Graph) -> bool:
 
 
 def _applies(result: torch.Tensor, call: dict[str, Any]) -> bool:
-    x, weight, groups = example(call["input"]), example(call["weight"]), call.get("groups", 1)
+    weight, groups = example(call["weight"]), call.get("groups", 1)
     return (
         inductor_config.layout_optimization
         and result.dtype in HALVES
         and result.dim() == 3
-        and all(isinstance(size, int) for size in (*x.shape, *weight.shape, groups, *_steps(call).values()))
+        and all(isinstance(size, int) for size in (*weight.shape, groups, *_steps(call).values()))
         and all(n >= _LEAST_CHANNELS and n % 8 == 0 for n in (weight.shape[0] // groups, weight.shape[1]))
         and weight.shape[2] > 1  # one tap is a matmul in either order
-        and result.shape[0] * result.shape[2] >= _LEAST_PIXELS
-        and result.is_contiguous()
+        and _is_long_enough(result)
+        and is_contiguous_or_false(result)
     )
+
+
+def _is_long_enough(result: torch.Tensor) -> bool:
+    """Either layout is right at every size, so the first call's sizes decide, with no guard."""
+    batch, _, length = (at_the_first_call(size) or 0 for size in result.shape)
+    # `contiguous()` would not restore eager's stride for a length of 1. That length gets a graph of its own.
+    return bool(length > 1 and batch * length >= _LEAST_PIXELS)
 
 
 def _steps(call: dict[str, Any]) -> dict[str, Any]:

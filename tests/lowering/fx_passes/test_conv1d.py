@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.support import launches, matches_eager, meta, quarters
+from helpers.support import assert_within_contract, decisions, forced, launches, matches_eager, meta, quarters
 
 import inductor_ext
 from inductor_ext import testing
@@ -66,3 +66,38 @@ def test_a_result_whose_form_changes_in_place_is_left_alone(monkeypatch):
         lambda x, w: F.conv1d(x, w).transpose_(0, 1), lambda: (quarters(1, 32, 22), quarters(32, 32, 3))
     )
     assert made.problem.startswith("1x32x22")
+
+
+def test_a_result_of_length_one_has_eagers_strides(monkeypatch):
+    monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 1)
+    matches_eager(
+        lambda x, w: F.conv1d(x, w).view(torch.uint8), lambda: (quarters(2, 32, 3), quarters(32, 32, 3))
+    )
+
+
+def two_layers(x, w):
+    return F.conv1d(F.conv1d(x, w, stride=2).relu(), w, stride=2)
+
+
+def test_the_batch_and_the_length_may_change(monkeypatch):
+    monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 16)
+    fn, w = torch.compile(two_layers), quarters(32, 32, 3)
+    first, *others = (quarters(batch, 32, length) for batch, length in ((2, 40), (3, 41), (2, 11)))
+    torch._dynamo.mark_dynamic(first, [0, 2])
+    with forced() as made:
+        results = [fn(first, w)]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            results += [fn(x, w) for x in others]
+    assert ["x32x1x" in decision.problem for decision in made] == [True, True]
+    for x, got in zip((first, *others), results, strict=True):
+        assert_within_contract(two_layers, (x, w), got)
+        assert got.is_contiguous()
+
+
+@pytest.mark.parametrize(("length", "rewritten"), [(4001, True), (101, False)])
+def test_the_first_call_decides_for_a_dynamic_length(length, rewritten):
+    x = meta(8, 128, length)
+    torch._dynamo.maybe_mark_dynamic(x, 2)
+    with inductor_ext.config.patch(mode="force"), decisions() as made:
+        testing.generated_code(two_layers, x, meta(128, 128, 3))
+    assert [decision.problem.startswith("8x128x1x") for decision in made] == [rewritten] * 2

@@ -252,6 +252,24 @@ def test_heads_that_repeat_in_a_row_are_not_copied(repeat, copies):
     assert ("pointwise" in launches(code)) == copies
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_key_that_is_cast_after_its_repeat_is_cast_once(dynamic):
+    def fn(q, k, v):
+        torch._check(k.shape[0] == v.shape[0])
+        k, v = repeated(k, 4).to(q.dtype), repeated(v, 4)
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
+
+    args = meta(3, 8, 128, 64), meta(3, 2, 128, 64, dtype=f32), meta(3, 2, 128, 64)
+    for x in args if dynamic else ():
+        torch._dynamo.mark_dynamic(x, 0)
+    with config.patch(disable=ATTENTION):
+        code = testing.generated_code(fn, *args)
+    assert launches(code).count("pointwise") == 1
+    assert re.findall(r"empty_strided_cuda\(\(\w+, (\d+), 128, 64\).*torch\.(\w+)", code) == [
+        ("2", "bfloat16")
+    ]
+
+
 @pytest.mark.parametrize(("start", "width", "copies"), [(8, 80, False), (4, 80, True), (8, 76, True)])
 def test_unaligned_heads_keep_their_copy(start, width, copies):
     def fn(q, wide):

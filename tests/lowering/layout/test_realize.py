@@ -1,8 +1,9 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from helpers.convolutions import channels_last
 from helpers.dynamic import exact_at_each_size
-from helpers.support import decisions, kernel_sources, launches, matches_eager, meta, quarters
+from helpers.support import decisions, kernel_sources, launches, matches_eager, meta, quarters, rewrites
 
 from inductor_ext import config, testing
 from inductor_ext.lowering.layout import realize
@@ -62,3 +63,24 @@ def test_dynamic_sizes_are_judged_by_the_first_call(monkeypatch):
             [(3, 4, 5), (2, 2, 2), (9, 11, 7)],
         )
     assert [decision.fused for decision in made] == [("relu",)]
+
+
+@pytest.mark.parametrize(
+    ("table", "size", "uses", "stored"),
+    [
+        (lambda angles: angles.cos().bfloat16(), (64,), 4, "bfloat16"),
+        (lambda angles: (angles.sin() * 0.5).bfloat16(), (64,), 4, "bfloat16"),
+        (torch.cos, (64,), 4, "float32"),
+        (lambda angles: angles.sin() * 0.5, (64,), 4, "float32"),
+        (torch.cos, (64,), 3, None),
+        (torch.cos, (8, 64), 4, None),
+    ],
+)
+def test_a_table_that_layers_share_is_stored_once(table, size, uses, stored):
+    def fn(x, angles):
+        shared = table(angles)
+        return [(x[layer] * shared).cumsum(0) for layer in range(uses)]
+
+    with rewrites() as rows:
+        testing.generated_code(fn, meta(4, 8, 64), meta(*size, dtype=torch.float32))
+    assert [row.problem for row in rows if row.winner == "rotary_table"] == [f"64 {stored}"] * bool(stored)
