@@ -71,6 +71,17 @@ def test_slices_and_copies_work_beside_any_build_of_torch():
     assert launches(testing.generated_code(lambda x: x[:4].T.contiguous() + 1, meta(8, 8))) == ["pointwise"]
 
 
+@pytest.mark.parametrize("value", [0.0, [1.0, 2.0] * 2, [1.0, 2.0] * 32])
+def test_a_constant_that_is_made_on_the_gpu(value):
+    def fn(x, w):
+        constant = torch.tensor(value, device=x.device, dtype=x.dtype).view(-1, 1)
+        return torch.where(x @ w > 0, constant, -1.0)
+
+    rows = len(value) if isinstance(value, list) else 8
+    with config.patch(mode="force"):
+        assert "tl.dot(" in testing.generated_code(fn, meta(rows, 64), meta(64, 64))
+
+
 @pytest.mark.parametrize(
     ("dynamic", "marked", "symbols"), [(False, False, 0), (False, True, 1), (True, False, 3)]
 )

@@ -1,8 +1,9 @@
 """The code that `torch.compile` would emit on a GPU that is not there."""
 
+import contextlib
 import copy
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext import _target
@@ -30,6 +32,17 @@ class _Emitted(BaseException):
     """Carries the code out past the compiler's own error handlers."""
 
 
+@contextlib.contextmanager
+def _constants_on_the_cpu() -> Iterator[None]:
+    """Tracing and lowering would each give `torch.tensor(values, device="cuda")` real memory there."""
+    with (
+        mock.patch.object(FakeTensorMode, "avoid_device_init", True),
+        mock.patch.object(proxy_tensor, "CONSTANT_NUMEL_LIMIT", 0),
+        mock.patch.object(GraphLowering, "constant_name", lambda graph, name, device: name),
+    ):
+        yield
+
+
 def generate(fn: Callable[..., Any], args: Any, arch: str, dynamic: bool) -> str:
     def stop(graph: GraphLowering) -> None:
         raise _Emitted(graph.codegen()[0].value)
@@ -40,6 +53,7 @@ def generate(fn: Callable[..., Any], args: Any, arch: str, dynamic: bool) -> str
     # Dynamo keeps what it learns by code object. A new one leaves the user's compiled functions alone.
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
     with (
+        contextlib.nullcontext() if torch.cuda.is_available() else _constants_on_the_cpu(),
         fake_gpu(arch),
         _target.compiling_for(_target.Target.TEXT),
         inductor_config.patch(_NOTHING_RUNS),
