@@ -28,6 +28,7 @@ from inductor_ext._compare import limits
 from inductor_ext.autotune.benchmark import inputs
 from inductor_ext.lowering.layout import upsample
 from inductor_ext.templates import _ptx
+from inductor_ext.templates.parts import groups
 
 # One that builds descriptors in scratch memory, and one that is launched early.
 PINGPONG, SKINNY = "pingpong 128x128x64 2 unrolled", "skinny 16x16x"
@@ -131,10 +132,32 @@ def attention(driver, artifacts):
         return attend(attend(x, x, seen), x, seen), attend(x[:, :, :1], x, seen[:1])
 
     before = len(inductor_ext.report().rewrites)
-    with config.patch(mode="force", _only="^attention (64x64 w4 s3)|^attention_decode 16x64"):
+    with (
+        config.patch(mode="force", _only="^attention (64x64 w4 s3)|^attention_decode 16x64"),
+        mock.patch.object(AsyncCompile, "triton", autospec=True, side_effect=AsyncCompile.triton) as build,
+    ):
         call = compile_for_the_gpu(fn, torch.zeros(1, 2, 320, 64).half(), torch.ones(320, 320).bool())
     rows = [row for row in inductor_ext.report().rewrites[before:] if row.winner != "pdl"]
-    return {"times": [list(row.times) for row in rows], "launches": len(launches(driver, call))}
+    sources = {it.args[2] for it in build.call_args_list}
+    return {
+        "times": [list(row.times) for row in rows],
+        "launches": len(launches(driver, call)),
+        "built twice": len(sources) - len({"".join(source.split()) for source in sources}),
+    }
+
+
+def hashes(driver, artifacts):
+    """Triton's key for a caller of one of our parts, with that part new to the process and then known."""
+
+    def key():
+        @triton.jit
+        def caller(x):
+            groups.stack(x)
+
+        return caller.cache_key
+
+    groups.stack.hash, groups.stack.used_global_vals = None, {}
+    return [key(), key()]
 
 
 def stacked(driver, artifacts):
@@ -157,6 +180,22 @@ def stacked(driver, artifacts):
         [launch.ours, sum(type(it) is int and it + w[:5].nbytes in starts for it in launch.arguments)]
         for launch in driver.launches
     ]
+
+
+def spills(driver, artifacts):
+    """The refusals of untimed kernels, with each launcher."""
+    seen = []
+    for rows, static in ((128, True), (192, False)):
+        args = [torch.zeros(size, dtype=torch.bfloat16) for size in ((rows, 64), (64, 64), (64,))]
+        with (
+            mock.patch.object(driver, "spills", 100),
+            config.patch(effort="none", _only="tensor_core 32x32"),
+            inductor_config.patch(use_static_triton_launcher=static, compile_threads=2 if static else 1),
+        ):
+            compile_for_the_gpu(product, *args)
+        decision = inductor_ext.report()[-1]
+        seen.append([decision.ours, [why for why in set(decision.refusals.values()) if "spills" in why]])
+    return seen
 
 
 def tritons_launcher(driver, artifacts):

@@ -44,8 +44,9 @@ def test_tuning_and_its_cache_artifacts(tmp_path):
 
 
 def test_a_region_and_the_other_launchers(tmp_path):
-    scenarios = "region", "stacked", "tritons_launcher", "recorded", "cpp_wrapper", "profiling"
-    seen = dry_run(tmp_path, *scenarios, tmp_path / "unused")
+    scenarios = "region", "stacked", "tritons_launcher", "recorded", "cpp_wrapper", "profiling", "hashes"
+    seen = dry_run(tmp_path, *scenarios, "spills", tmp_path / "unused")
+    assert seen["spills"] == [[False, ["it spills 100 registers, and was not timed"]]] * 2
     assert set(map(tuple, seen["stacked"])) == {(True, 2), (False, 1)}
     assert list(seen["region"]["row"]["times"]) == ["stock", "upsample"]
     assert seen["region"]["row"]["ours"] and seen["region"]["kernels"] >= 2
@@ -55,6 +56,7 @@ def test_a_region_and_the_other_launchers(tmp_path):
         ["ours", 2 * 256**3, 512 * (3 * 256 + 1)]
     ]
     assert seen["profiling"] and all(seen["profiling"])
+    assert len(set(seen["hashes"])) == 1
 
     lazy = getattr(cpp_wrapper_gpu.DeferredTritonCallWrapper, "_generate_lazy_scratch", None)
     cpp = seen["cpp_wrapper"]
@@ -66,7 +68,7 @@ def test_attention(tmp_path):
     seen = dry_run(tmp_path, "attention", tmp_path / "unused")["attention"]
     flash, decode = "attention 64x64 w4 s3", "attention_decode 16x64 s3 split 5"
     assert seen["times"] == [["stock", flash], ["stock", flash], ["stock", decode, flash]]
-    assert seen["launches"] >= 3
+    assert seen["launches"] >= 3 and seen["built twice"] == 0
 
 
 def test_binaries_can_be_recorded_for_another_machine(tmp_path):

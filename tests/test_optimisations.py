@@ -83,7 +83,13 @@ PROGRAMS = {
     "group_norm": (lambda x, w: F.conv2d(F.group_norm(x, 4), w), image(16, 64, 128, 128), W),
     "transposed_norm": (lambda x: F.layer_norm(x, (768,)).mT.contiguous(), meta(8, 196, 768)),
     "upsample": (lambda x: F.interpolate(x, (56, 56), mode="bilinear"), X),
+    "upsample_conv": (
+        lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2), w, padding=1),
+        X,
+        image(64, 64, 3, 3),
+    ),
     "pooling": (lambda x, w: F.conv2d(x, w).relu().mean((2, 3)), X, W),
+    "image_mean": (lambda x, w: F.conv2d(x, w, groups=64).relu().mean((2, 3)), X, image(64, 1, 1, 1)),
     "separable_pool": (lambda x: F.max_pool2d(x, 5, 1, 2), X),
     "conv3d": (F.conv3d, meta(2, 64, 8, 28, 28), meta(64, 64, 3, 3, 3)),
     "channels_last": (F.conv2d, with_any_batch(meta(*X.shape)), meta(64, 64, 3, 3)),
@@ -144,6 +150,12 @@ PROGRAMS = {
     "vector_norm": (lambda x: F.pad(F.normalize(x), (1, 1)), X),
     "channel_scale": (lambda x, s, w: x * F.conv2d(s, w).relu(), X, meta(64, 64, 1, 1), W),
     "rotary_table": (rotated, meta(4, 8, 64), meta(64, dtype=f32)),
+    "shared_cast": (
+        lambda x, w, v: (x.to(w.dtype) @ w, x.to(v.dtype) @ v),
+        meta(64, 64, dtype=f32),
+        meta(64, 64),
+        meta(64, 64),
+    ),
     "reduction_hint": (lambda x: F.layer_norm(x, (768,)), meta(8, 1214, 768)),
     "transpose_tiles": (lambda x: x.contiguous(memory_format=torch.channels_last), meta(16, 3, 512, 512)),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), X),
@@ -192,6 +204,8 @@ def used(name, disable):
 def test_each_is_reported_and_can_be_switched_off(name, monkeypatch):
     if name == "reduction_hint" and _compat.KEEPS_PADDED_NORMS_IN_REGISTERS:
         pytest.skip("stock does it by itself")
+    if name == "shared_cast" and _compat.stock_shares_casts():
+        pytest.skip("stock does it by itself")
     if name == "max_pool" and "triton_helpers.maximum(" not in used(name, name)[1]:
         pytest.skip("stock does it by itself")
     monkeypatch.setattr(_target, "may_time", lambda: name == "transpose_tiles")
@@ -218,7 +232,7 @@ def test_with_all_off_the_code_is_stocks():
 
 
 def test_each_strategy_and_pattern_is_listed():
-    strategies = *matmul.STRATEGIES, *conv.STRATEGIES, *conv.WEIGHT_GRADIENT, conv.dgrad_strided
+    strategies = *matmul.STRATEGIES, *conv.STRATEGIES, *conv.WEIGHT_GRADIENT, *conv.STRIDED_DGRAD
     assert {strategy.NAME for strategy in strategies} == set(_optimisations.STRATEGIES)
     assert set(ATTENTION) == {name for name in _optimisations.REGIONS if name.startswith("attention")}
     assert ("prologue", *(pattern.NAME for pattern in PATTERNS)) == _optimisations.FUSIONS

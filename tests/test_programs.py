@@ -14,8 +14,18 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext import _target, config
 from inductor_ext.autotune import region_tuner
-from inductor_ext.lowering.fx_passes.pre_grad import conv1d
-from inductor_ext.lowering.layout import cat, group_norm, pooling, realize, separable_pool, upsample
+from inductor_ext.lowering.fx_passes.post_grad import combine, loss_gradient
+from inductor_ext.lowering.fx_passes.pre_grad import conv1d, upsample_conv
+from inductor_ext.lowering.kernel import log_softmax
+from inductor_ext.lowering.layout import (
+    cat,
+    group_norm,
+    pooling,
+    realize,
+    separable_pool,
+    transposed_norm,
+    upsample,
+)
 
 # A wrong index or a lost update is an error of about 1, and a chain of 16-bit ops in eager one of a few ulps.
 ULPS, LEAST_TOLERANCE = 8, 1e-4
@@ -29,9 +39,22 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def rules_for_any_size(monkeypatch):
-    for rule in (cat, pooling, realize, separable_pool, upsample):
+    for rule in (
+        cat,
+        combine,
+        log_softmax,
+        loss_gradient,
+        pooling,
+        realize,
+        separable_pool,
+        transposed_norm,
+        upsample,
+    ):
         monkeypatch.setattr(rule, "_LARGE", 1)
     monkeypatch.setattr(upsample, "_TWO_KERNELS", 1000)
+    monkeypatch.setattr(pooling, "_LONGEST_RUN", 16)
+    monkeypatch.setattr(upsample_conv, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(log_softmax, "_LONG_ROW", 1)
     monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 1)
     monkeypatch.setattr(region_tuner, "_TARGETS", list(_target.Target))  # so that each is built and verified
     monkeypatch.setattr(conv1d, "_LEAST_PIXELS", 1)

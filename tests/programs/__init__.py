@@ -1,10 +1,16 @@
 """Seeded whole programs round each rewrite and lowering, for `test_programs.py`."""
 
-from . import attention, images, pointwise, products
+from . import attention, images, language, pointwise, products
 from .drawing import Draw
 from .surroundings import surround
 
-FAMILIES = [*attention.FAMILIES, *images.FAMILIES, *pointwise.FAMILIES, *products.FAMILIES]
+FAMILIES = [
+    *attention.FAMILIES,
+    *images.FAMILIES,
+    *language.FAMILIES,
+    *pointwise.FAMILIES,
+    *products.FAMILIES,
+]
 
 
 def program(seed, families=FAMILIES):

@@ -163,6 +163,7 @@ def strided_bias(draw):
 def shared_heads(draw):
     dtype, lead, trail, times = draw.half(), draw.of(0, 0, 8, 4, 2), draw.of(0, 0, 8, 4), draw.of(2, 4)
     source, causal, tokens = draw.of("input", "product", "product", "cat"), draw.chance(0.5), draw.of(16, 33)
+    is_wide = draw.chance(0.3)  # as a key is under autocast, after its rotary embedding
     widths = [lead, 2 * times * 32, 64, 64, trail]
 
     def repeat(kv):
@@ -175,7 +176,8 @@ def shared_heads(draw):
         if source == "cat":  # which may store k inside its own buffer
             k = k.cumsum(-1) / 4
             beside = torch.cat([k[..., :4].cumsum(-2), k, k[..., :4].cumsum(-1)], -1).sum() * 0
-        return sdpa(q * 1.5, repeat(k), repeat(v), is_causal=causal) + beside
+        k = repeat(k.float()).to(q.dtype) if is_wide else repeat(k)
+        return sdpa(q * 1.5, k, repeat(v), is_causal=causal) + beside
 
     return Program(
         fn,

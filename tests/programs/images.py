@@ -103,13 +103,28 @@ def concatenation(draw):
 
 def squeeze_and_excite(draw):
     axes, keep = draw.of((2, 3), (-1, -2), (3, 2)), draw.chance(0.5)
+    groups, taps, stride = draw.of((1, 1, 1), (8, 3, 1), (8, 3, 2), (8, 5, 1))
 
     def fn(x, w, gate):
-        y = F.conv2d(x, w).relu()
+        y = F.conv2d(x, w, None, stride, taps // 2, 1, groups).relu()
         mean = y.mean(axes, keepdim=True) if keep else y.mean(axes)[..., None, None]
         return y * F.conv2d(mean, gate).sigmoid()
 
-    return _program(draw, fn, draw.dtype(), 8, (8, 8, 1, 1), (8, 8, 1, 1), differentiable=True)
+    weights, sides = ((8, 8 // groups, taps, taps), (8, 8, 1, 1)), (draw.of(4, 7, 12), draw.of(5, 12, 16))
+    return _program(draw, fn, draw.dtype(), 8, *weights, sides=sides, differentiable=True)
+
+
+def upsampling_before_a_convolution(draw):
+    taps, mode = draw.of((3, 3), (3, 3), (2, 5)), draw.of("nearest", "nearest-exact")
+    padding, by_size = draw.of(0, 1, (1, 0)), draw.chance(0.3)
+    between = draw.of(lambda x: x, lambda x: x, lambda x: x.mul_(2))
+
+    def fn(x, w, bias):
+        x = x.clone()
+        large = F.interpolate(x, *([[2 * side for side in x.shape[2:]]] if by_size else [None, 2]), mode=mode)
+        return between(x).mean() + F.conv2d(large, w, bias, 1, padding) / 4
+
+    return _program(draw, fn, draw.dtype(), 8, (16, 8, *taps), (16,), differentiable=True)
 
 
 def group_norm(draw):
@@ -154,4 +169,13 @@ def batch_norm(draw):
     return Program(fn, operands, differentiable=True)
 
 
-FAMILIES = [convolution, conv1d, concatenation, squeeze_and_excite, group_norm, resizing, batch_norm]
+FAMILIES = [
+    convolution,
+    conv1d,
+    concatenation,
+    squeeze_and_excite,
+    upsampling_before_a_convolution,
+    group_norm,
+    resizing,
+    batch_norm,
+]

@@ -8,7 +8,7 @@ from helpers.support import DEVICE, bf16, f32
 from .drawing import Program, dense
 
 
-def _program(draw, fn, dtype, width, *weights, **options):
+def with_weights(draw, fn, dtype, width, *weights, **options):
     """The first operand has one or two dimensions before its `width`."""
     rows = draw.of((5,), (40,), (2, 17), (3, 64 if DEVICE == "cuda" else 4))
     makers = [draw.layout() if draw.chance(0.4) else dense for _ in range(1 + len(weights))]
@@ -25,7 +25,7 @@ def linear(draw):
     then = draw.of(
         F.gelu, F.relu, lambda y: y.transpose(0, -1).contiguous(), lambda y: y.float() * y.float().sum(0)
     )
-    return _program(draw, lambda x, w, b: then(F.linear(x, w, b)), draw.dtype(), k, (n, k), (n,))
+    return with_weights(draw, lambda x, w, b: then(F.linear(x, w, b)), draw.dtype(), k, (n, k), (n,))
 
 
 def shared_weight(draw):
@@ -53,7 +53,7 @@ def merged(draw):
         lambda x, w, v: parts.int8_weights(x.flatten(0, -2), (w * 4).to(torch.int8), v[:, 0]),
         rotary,
     )
-    return _program(draw, fn, draw.dtype(), 32, (64, 32), (64, 32))
+    return with_weights(draw, fn, draw.dtype(), 32, (64, 32), (64, 32))
 
 
 def update_of_an_input(draw):
