@@ -6,10 +6,12 @@ together and then take turns, so that each compile has the machine to itself.
   python examples/compile_time.py resnet50 --effort none quick --warm
   python examples/compile_time.py --jobs vae flux --train resnet50 --stock-last
   python examples/compile_time.py resnet50 --effort quick full --budget 2 8 --gpu-time
+  python examples/compile_time.py resnet50 --jobs vae sdxl --against-full
 """
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import statistics
@@ -17,10 +19,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from harness import benchmark, jobs, models
+from harness import benchmark, jobs, models, turns
 
 _EFFORTS = ["none", "quick", "full"]
 _STOCK = "stock"
@@ -62,6 +65,35 @@ class Process:
             self._process.kill()
 
 
+@dataclasses.dataclass
+class Sides:
+    """The processes of one workload by side, in the order of their turns."""
+
+    label: str
+    cold: dict[str, Process] = dataclasses.field(default_factory=dict)
+    warm: dict[str, Process] = dataclasses.field(default_factory=dict)
+    untimed: dict[str, Process] = dataclasses.field(default_factory=dict)
+    """Those that compile beside other workloads', and only give their GPU time."""
+    failed: bool = False
+
+    @property
+    def processes(self) -> list[Process]:
+        return [*self.cold.values(), *self.warm.values(), *self.untimed.values()]
+
+    def show(self, lines: Iterator[str]) -> None:
+        """Prints each line as soon as it is known, unless a process has failed."""
+        try:
+            for line in () if self.failed else lines:
+                print(f"{self.label}: {line}", flush=True)
+        except Failed:
+            print(f"{self.label}: a process failed. Its error is above.", flush=True)
+            self.failed = True
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.close()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", type=models.known, help=models.HELP)
@@ -84,6 +116,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--stock-last", action="store_true", help="compile in the opposite order")
     parser.add_argument("--warm", action="store_true", help="also time a new process with the caches full")
     parser.add_argument("--gpu-time", action="store_true", help="also time the compiled code, in turns")
+    parser.add_argument(
+        "--against-full",
+        action="store_true",
+        help="then compile all workloads at once with effort=full, and compare GPU times with that",
+    )
     options = parser.parse_args(arguments)
     kinds = {"inference": options.models, "job": options.jobs, "training": options.train}
     workloads = [(kind, name) for kind, names in kinds.items() for name in dict.fromkeys(names)]
@@ -91,46 +128,46 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("name a model, or give --jobs or --train")
     if not all(seconds >= 0 for seconds in options.budget):
         parser.error("a budget must be 0 or more")
+    if options.against_full and "full" in options.effort:
+        parser.error("--against-full cannot go with --effort full; use --gpu-time")
     benchmark.require_gpu()
-    failed = False
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
-        started = {workload: _start(*workload, options, Path(folder), stack) for workload in workloads}
-        for process in (it for starts in started.values() for sides in starts for it in sides.values()):
+        started = [_start(*workload, options, Path(folder), stack) for workload in workloads]
+        for process in (it for sides in started for it in sides.processes):
             with contextlib.suppress(Failed):  # which shows again in its turn
                 process.answer()
-        for (kind, name), starts in started.items():
-            try:
-                for line in _measure(*starts, gpu_time=options.gpu_time):
-                    print(f"{name}{' training' * (kind == 'training')}: {line}", flush=True)
-            except Failed:
-                print(f"{name}: a process failed. Its error is above.", flush=True)
-                failed = True
-            for process in (it for sides in starts for it in sides.values()):
-                process.close()
-    if failed:
+        for sides in started:
+            sides.show(_first_calls(sides))
+            if not options.against_full:
+                if options.gpu_time:
+                    sides.show(_gpu_times(sides))
+                sides.close()
+        if options.against_full:
+            _against_full(started)
+    if any(sides.failed for sides in started):
         sys.exit(1)
 
 
 def _start(
     kind: str, name: str, options: argparse.Namespace, folder: Path, stack: contextlib.ExitStack
-) -> tuple[dict[str, Process], dict[str, Process]]:
-    """The processes for the cold compiles and for the warm starts, by side, in the order of their turns."""
-    sides: dict[str, Any] = {_STOCK: None}
-    sides |= {effort: {"mode": "auto", "effort": effort} for effort in options.effort}
-    sides |= {f"budget {it:g}": {"mode": "auto", "effort": "quick", "budget": it} for it in options.budget}
-    cold: dict[str, Process] = {}
-    warm: dict[str, Process] = {}
-    for side in reversed(sides) if options.stock_last else sides:
-        cache = Path(tempfile.mkdtemp(dir=folder))
-        for processes in (cold, warm) if options.warm else (cold,):
-            processes[side] = Process([kind, name, str(options.batch), json.dumps(sides[side])], cache)
-            stack.callback(processes[side].close)
-    return cold, warm
+) -> Sides:
+    settings: dict[str, Any] = {_STOCK: None}
+    settings |= {effort: {"mode": "auto", "effort": effort} for effort in options.effort}
+    settings |= {f"budget {it:g}": {"mode": "auto", "effort": "quick", "budget": it} for it in options.budget}
+    sides, workload = Sides(name + " training" * (kind == "training")), [kind, name, str(options.batch)]
+    stack.callback(sides.close)
+    caches = {side: Path(tempfile.mkdtemp(dir=folder)) for side in settings}
+    for side in reversed(settings) if options.stock_last else settings:
+        for processes in (sides.cold, sides.warm) if options.warm else (sides.cold,):
+            processes[side] = Process([*workload, json.dumps(settings[side])], caches[side])
+    if options.against_full:  # it need not build again what another has
+        full = json.dumps({"mode": "auto", "effort": "full"})
+        sides.untimed["full"] = Process([*workload, full, "in_turns"], caches[options.effort[-1]])
+    return sides
 
 
-def _measure(cold: Mapping[str, Process], warm: Mapping[str, Process], gpu_time: bool) -> Iterator[str]:
-    """Gives each line as soon as it is known."""
-    for caches, processes in (("cold", cold), ("warm", warm)):
+def _first_calls(sides: Sides) -> Iterator[str]:
+    for caches, processes in (("cold", sides.cold), ("warm", sides.warm)):
         seconds = {}
         for side, process in processes.items():
             call = process.ask()
@@ -138,10 +175,30 @@ def _measure(cold: Mapping[str, Process], warm: Mapping[str, Process], gpu_time:
             yield f"{side}, {caches}: {describe(call)}"
         if seconds:
             yield f"{caches} seconds: {against(seconds, _STOCK)}"
-    if gpu_time:
-        rounds = [{side: process.ask() for side, process in cold.items()} for _ in range(_ROUNDS)]
-        medians = {side: statistics.median(times[side] for times in rounds) for side in cold}
-        yield f"GPU microseconds: {against(medians, 'full' if 'full' in cold else _STOCK)}"
+
+
+def _gpu_times(sides: Sides) -> Iterator[str]:
+    processes = sides.cold | sides.untimed
+    with turns.gpu():
+        rounds = [{side: process.ask() for side, process in processes.items()} for _ in range(_ROUNDS)]
+    medians = {side: statistics.median(times[side] for times in rounds) for side in processes}
+    yield f"GPU microseconds: {against(medians, 'full' if 'full' in processes else _STOCK)}"
+
+
+def _against_full(started: Sequence[Sides]) -> None:
+    """Compiles the untimed sides all at once. They take turns on the GPU, to tune and to be timed."""
+    turns.join()
+    with turns.compiling(), ThreadPoolExecutor(len(started)) as threads:
+        compiling = {threads.submit(it.untimed["full"].ask): it for it in started if not it.failed}
+        for done in as_completed(compiling):
+            sides = compiling[done]
+            sides.show(_after_full(sides, done))
+            sides.close()
+
+
+def _after_full(sides: Sides, compiled: Future[Any]) -> Iterator[str]:
+    yield f"full, beside the others: {describe(compiled.result())}"
+    yield from _gpu_times(sides)
 
 
 def describe(call: Mapping[str, Any]) -> str:

@@ -36,6 +36,12 @@ SUITES = {
     "digamma": """linear+digamma:16384x3072x768 digamma:67108864:float32 digamma:67108864
         copy:67108864:float32 copy:67108864""",
     "plain": "mm:4096x4096x4096 mm:16384x768x3072 linear:16384x3072x768",
+    "bare": """linear:12608x768x3072 linear:12608x3072x768 linear:12608x2304x768 linear:12608x768x768
+        linear:2048x1280x1280 linear:2048x1280x5120 linear:8192x640x2560 linear:4608x3072x3072
+        mm:8192x2048x8192 linear:50176x192x768 conv:64x64x56x56,64x64x3x3 conv:64x128x28x28,128x128x3x3
+        conv:64x256x14x14,256x256x3x3 conv:64x512x7x7,512x512x3x3 conv:2x320x128x128,320x320x3x3
+        conv:2x640x64x64,640x640x3x3 conv:2x1280x32x32,1280x1280x3x3 conv:1x512x128x128,512x512x3x3
+        conv:1x128x512x512,128x128x3x3 conv:1x160x256x256,32x160x3x3""",
     "tiny": "mm:8x8x8 linear+relu:32x32x32 mm:64x64x64 linear+gelu:128x128x128 linear:256x256x256:float16",
     "skinny": """mm:1x4096x4096 linear+silu:1x8192x2048 mm:16x2048x2048 linear+gelu:16x8192x2048
         mm:64x4096x4096 linear:16384x16x1024 mm:4096x4096x16 mm:128x128x16384 linear:64x1000x768""",

@@ -4,13 +4,14 @@ python examples/speedup.py vit_b_16 convnext_tiny
 python examples/speedup.py timm:mixer_b16_224 transformers:bert --batch 8 32 --no-max-autotune
 python examples/speedup.py resnet50 --train --no-max-autotune
 python examples/speedup.py --suite audio --no-max-autotune --profile
-python examples/speedup.py --suite --jobs --no-max-autotune --json figures.json --resume
+python examples/speedup.py --published --no-max-autotune --profile --json figures.json --resume
 python examples/speedup.py --attention --no-max-autotune --no-freezing --processes 20
 python examples/speedup.py --json docs/headline.json --chart headline.svg
 """
 
 import functools
 import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,10 +51,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="ROW",
         help=f"single calls, models and jobs that show attention: all, or of {', '.join(_ATTENTION)}",
     )
+    parser.add_argument("--published", action="store_true", help="all that publish.py needs")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in --json's file")
     options = parser.parse_args(arguments)
     if options.autocast and models.DTYPES[options.dtype].itemsize != 2:
         parser.error("--autocast needs a --dtype of 16 bits")
+    if options.published:
+        if options.train or options.no_freezing:
+            parser.error("--published goes with neither --train nor --no-freezing")
+        options.suite = options.jobs = []
     runs = [
         models.Run(
             name,
@@ -73,6 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows = () if options.attention is None else options.attention or _ATTENTION
     names = [*names, *(row for row in rows if row in suite.ATTENTION_JOBS)]
     trained = [(run, options.train) for run in runs]
+    trained += [(run, True) for run in suite.TRAINING if options.published]
     trained += [suite.ATTENTION_MODELS[row] for row in rows if row in suite.ATTENTION_MODELS]
     workloads = {
         f"attention {row}": functools.partial(attention.workload, row)
@@ -82,12 +89,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.chart and not (options.json and (workloads or names or options.json.is_file())):
         parser.error("--chart needs --json, with models to time or with a file that exists")
     if not (workloads or names or options.chart):
-        parser.error("name a model, or give --suite, --jobs or --attention")
+        parser.error("name a model, or give --suite, --jobs, --attention or --published")
     if workloads or names:
         benchmark.require_gpu()
         benchmark.run(workloads, options, names)
     if options.chart:
-        chart.draw(options.json, options.chart)
+        chart.draw(json.loads(options.json.read_text()), options.chart)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import compile_time
 import pytest
-from harness import benchmark, first_call
+from harness import benchmark, first_call, turns
 
 from inductor_ext import config
 
@@ -11,9 +11,9 @@ class Scripted:
     """Stands in for a process. Stock takes 10 s and 100 us, we take 15 s and 50 us, and `flux` fails."""
 
     def __init__(self, arguments, cache):
-        _, name, _, settings = arguments
+        _, name, _, settings, *in_turns = arguments
         ours = {"seconds": 15, "steps": {"timing": 1, "generating": 3}, "timed": 5, "estimated": 2}
-        first, later = ({"seconds": 10}, 100) if settings == "null" else (ours, 50)
+        first, later = ({"seconds": 10}, 100) if settings == "null" else (ours, 40 if in_turns else 50)
         self._answers = ["ready"] if name == "flux" else ["ready", first, *[later] * compile_time._ROUNDS]
 
     def answer(self):
@@ -42,6 +42,16 @@ def test_rows_come_in_the_order_asked_for_and_a_failure_loses_only_its_own(monke
     ]
 
 
+def test_the_full_compiles_come_last_and_set_the_standard(monkeypatch, capsys):
+    monkeypatch.setattr(compile_time, "Process", Scripted)
+    monkeypatch.setattr(benchmark, "require_gpu", lambda: None)
+    monkeypatch.setattr(turns, "join", lambda: None)
+    compile_time.main(["--jobs", "vae", "sdxl", "--against-full"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [" cold" in line for line in lines] == [True] * 6 + [False] * 4
+    assert "vae: GPU microseconds: stock 100.0 (2.500x), quick 50.0 (1.250x), full 40.0 (1.000x)" in lines
+
+
 def test_a_first_call_tells_where_tuning_went(clock):
     with config.patch(budget=None):
         call = first_call.first_call(clock.run, {"budget": 100})
@@ -50,6 +60,7 @@ def test_a_first_call_tells_where_tuning_went(clock):
 
 
 @pytest.mark.gpu
-def test_a_job_is_compiled_and_timed(capsys):
-    compile_time.main(["--jobs", "dlrm_float32", "--gpu-time"])
+def test_a_job_is_compiled_and_timed(capsys, monkeypatch):
+    monkeypatch.setattr(turns, "join", lambda: None)  # it would last for the later tests
+    compile_time.main(["--jobs", "dlrm_float32", "--against-full"])
     assert "dlrm_float32: GPU microseconds: stock" in capsys.readouterr().out

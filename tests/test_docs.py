@@ -150,7 +150,7 @@ def test_the_recipe_for_changing_sizes():
 
 
 @pytest.mark.parametrize(
-    ("heading", "left_out"), [("The suite", "`vit_b_16`"), ("The jobs", None), ("Training", "`blocks:")]
+    ("heading", "left_out"), [("The suite", "frozen"), ("The jobs", None), ("Training", "`blocks:")]
 )
 def test_the_headline_follows_from_the_benchmarks(heading, left_out):
     header, *rows = re.findall(r"^\| (.*) \|$", section("docs/benchmarks.md", heading), re.M)

@@ -19,6 +19,7 @@ from inductor_ext import _cache
 from inductor_ext.report import Decision, Report
 
 from . import compare, runner, tables
+from .jobs import label as job_label
 from .workload import Workload
 
 
@@ -79,7 +80,7 @@ def run(
 ) -> None:
     """Times the workloads, given by label, and the jobs. Exits with an error if any failed or was wrong."""
     comparisons: dict[str, Any] = {label: (compare.workload, make) for label, make in workloads.items()}
-    comparisons |= {f"job {name}": (compare.job, name) for name in jobs}
+    comparisons |= {job_label(name): (compare.job, name) for name in jobs}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold:
         tasks = {
             # A folder for each, so that no cold compile finds what another has built.
@@ -117,6 +118,7 @@ def _conditions(options: argparse.Namespace) -> dict[str, Any]:
         "cudnn": torch.backends.cudnn.version(),
         "mode": config.mode,
         "effort": config.effort,
+        "budget": config.budget,
         "disable": list(config.disable),
     }
 

@@ -1,8 +1,8 @@
 """Draws the figures that a speedup script has written as JSON. Needs matplotlib."""
 
 import importlib
-import json
 from pathlib import Path
+from typing import Any
 
 _SIDES = {
     "eager": "#b8b8b8",
@@ -13,9 +13,8 @@ _SIDES = {
 }
 
 
-def draw(figures: Path, picture: Path) -> None:
+def draw(run: dict[str, Any], picture: Path) -> None:
     """A group of bars for each result whose time counts: its speed over default `torch.compile`."""
-    run = json.loads(figures.read_text())
     results = [result for result in run["results"] if result["accurate"]]
     sides = [side for side in _SIDES if any(side in result["sides"] for result in results)]
     size = 8, 1.2 + 0.17 * (len(sides) + 1) * len(results)

@@ -2,6 +2,7 @@
 
 The first answer tells of the first call. Each later one is the GPU time of a call, in microseconds.
 Its arguments are the kind of workload, its name, the batch size, and our settings as JSON, or null for stock.
+With one more, it takes turns on the GPU with other processes that are compiling.
 """
 
 import contextlib
@@ -66,8 +67,12 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def main(kind: str, name: str, batch: str, settings: str) -> None:
+def main(kind: str, name: str, batch: str, settings: str, in_turns: str = "") -> None:
     answers, chosen = sys.stdout, json.loads(settings)
+    if in_turns:
+        from . import turns  # not at the top, since it imports inductor_ext
+
+        turns.join()
 
     def answer(value: object) -> bool:
         print(json.dumps(value), file=answers, flush=True)

@@ -81,7 +81,8 @@ def _ending(file: Path, status: int | None, seconds: float, end: float | None) -
         return Ending(**json.loads(file.read_text()))
     if status == -signal.SIGALRM:
         return Ending(failure=f"it took longer than {seconds:g} s")
-    if status == 1 and end and time.time() >= end:
+    # `faulthandler` can crash as it prints the stack of a thread that is running.
+    if status in (1, -signal.SIGSEGV) and end and time.time() >= end:
         return Ending(failure="it was still compiling at the deadline")
     return Ending(failure=f"its process ended with status {status}")
 

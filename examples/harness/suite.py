@@ -12,7 +12,7 @@ FAMILIES = {
         Run("timm:mobilenetv4_conv_small", 256),
     ],
     "vit": [
-        Run("vit_b_16", 64, frozen=True),
+        Run("vit_b_16", 64),
         Run("swin_t", 64),
         Run("timm:deit_small_patch16_224", 8, "float16", channels_first=True),
         Run("transformers:clip_vision_model", 64, "tf32", channels_first=True),
@@ -53,6 +53,11 @@ FAMILIES = {
         Run("transformers:hubert", 8, channels_first=True, dynamic=True),
     ],
 }
+
+TRAINING = [
+    *(Run(name, 64) for name in ("convnext_tiny", "mobilenet_v2", "resnet50", "vit_b_16")),
+    Run("llama_8_layers", 4, tokens=2048),
+]
 
 #: Each with whether it is trained.
 ATTENTION_MODELS = {

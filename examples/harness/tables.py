@@ -33,6 +33,11 @@ def table(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def fastest_stock(sides: dict[str, Any]) -> tuple[float, str]:
+    """The GPU time and the name of the fastest side that stock compiled."""
+    return min((its["gpu_us"], side) for side, its in sides.items() if side not in ("eager", "ours"))
+
+
 def overview(results: list[dict[str, Any]]) -> str:
     """A line for each result: ours against the fastest stock side, and its peak memory against default's."""
     width = max(len(result["name"]) for result in results) + 2
@@ -42,7 +47,7 @@ def overview(results: list[dict[str, Any]]) -> str:
     ]
     for result in results:
         sides = result["sides"]
-        us, best = min((its["gpu_us"], side) for side, its in sides.items() if side not in ("eager", "ours"))
+        us, best = fastest_stock(sides)
         speedups = [
             f"{result[key]:.2f}x" if result["accurate"] else "wrong"
             for key in ("speedup", "speedup_over_default")

@@ -11,7 +11,7 @@ import torch
 from . import diffusion, language, small_models
 from .common import DEVICE, Options, Run
 
-__all__ = ["DEVICE", "JOBS", "NOT_FREEZABLE", "USUAL", "Run", "build"]
+__all__ = ["DEVICE", "JOBS", "NOT_FREEZABLE", "USUAL", "Run", "build", "label"]
 
 JOBS: dict[str, Callable[[Options], Run]] = {
     job.__name__: job for module in (language, diffusion, small_models) for job in module.JOBS
@@ -22,6 +22,11 @@ USUAL = tuple(name for name in JOBS if name != "vae_static_size")
 
 #: Inductor's freezing is for inference.
 NOT_FREEZABLE = ("finetune", "lora")
+
+
+def label(name: str) -> str:
+    """The name of the job's task in a benchmark."""
+    return f"job {name}"
 
 
 def build(name: str, options: Options) -> Run:
