@@ -8,7 +8,8 @@ else:
     extern_kernels.mm(...)
     pointwise.run(...)
 
-A fusion group's condition, such as that TF32 is still allowed, is a test before those.
+Where a merged kernel loses, the branch holds what its members would have run. A fusion group's condition,
+such as that TF32 is still allowed, is a test before all others.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import ir
@@ -34,6 +35,9 @@ from .benchmark.generate import RequestCache
 from .benchmark.request import BenchmarkRequest, Kernel, LibraryCall
 from .choices import Choice
 
+#: The least work for which a choice runs. None stands for stock, or for the members of a merged group.
+Branch = tuple[int, Choice | None]
+
 
 def thresholds(winners: Sequence[tuple[int, str | None]]) -> dict[int, int]:
     """Takes the work and the winner of each shape bucket. Maps those that start a branch to its least work.
@@ -50,22 +54,25 @@ def thresholds(winners: Sequence[tuple[int, str | None]]) -> dict[int, int]:
     return starts
 
 
+def chosen_at(branches: Sequence[Branch], work: int) -> Choice | None:
+    return next((choice for least, choice in reversed(branches) if work >= least), None)
+
+
 class Dispatch(Choice):
     """Branches by size. Inductor generates our last kernel, and plans memory for all branches."""
 
-    def __init__(self, requests: RequestCache, branches: Sequence[tuple[int, Choice | None]]) -> None:
-        """`branches` has the least work and the choice of each, by rising work. None stands for stock."""
+    def __init__(
+        self, requests: RequestCache, branches: Sequence[Branch], code_at: Callable[[int], BenchmarkRequest]
+    ) -> None:
+        """`branches` are by rising work. `code_at` gives the code of the branch that starts at some work."""
         # If any branch takes in the producer, each branch must launch or compute it.
         ours = [(least, choice) for least, choice in reversed(branches) if choice]
         start, main = max(ours, key=lambda branch: branch[1].with_prologue)
         super().__init__(main.group, main.strategy, main.config, main.with_prologue)
         work = pexpr(main.group.work)
         calls = [
-            (
-                f"{work} >= {least}",
-                None if least == start else requests.of(choice) if choice else requests.stock,
-            )
-            for least, choice in reversed(branches)
+            (f"{work} >= {least}", None if least == start else code_at(least))
+            for least, _ in reversed(branches)
         ]
         if main.group.condition:
             calls.insert(0, (f"not ({main.group.condition})", requests.stock))
@@ -124,12 +131,26 @@ class _Branches:
             )
         for step in request.steps[0 if self.with_producer else len(producers) :]:
             if isinstance(step, LibraryCall):
-                _call_library(ops[step.result.buffer], heirs.get(step.result.buffer))
+                op = ops[step.result.buffer]
+                operands = dict.fromkeys(it.get_name() for it in op.inputs if it.get_name() not in outputs)
+                with _named({name: request.home(name) for name in operands if request.home(name) != name}):
+                    _call_library(op, heirs.get(step.result.buffer))
             else:
                 _launch(step)
         for name in memory:
             if name not in outputs:
                 wrapper.writeline(f"del {name}")
+
+
+@contextlib.contextmanager
+def _named(homes: Mapping[str, str]) -> Iterator[None]:
+    """Defines the names of results that were computed in place, for a library call that reads them."""
+    wrapper = V.graph.wrapper_code
+    for name, home in homes.items():
+        wrapper.writeline(_alias(V.graph.get_buffer(name), home))
+    yield
+    for name in homes:
+        wrapper.writeline(f"del {name}")
 
 
 def _call_library(op: ir.ExternKernel, heir: str | None) -> None:

@@ -65,7 +65,7 @@ def _outcome(bucket: ShapeBucket, timed: ShapeBucket, used: set[str | None]) -> 
     names = [name for name in bucket.offered if (name in used or name in new) and name not in dropped]
     known = timed.baseline
     times = {name: _relative_time(name, bucket, timed, known) for name in names}
-    # Where one kernel must hold at every size, its measured gain allows a tie at the others.
+    # A tie is enough where one kernel must hold at every size, or where it spares a merged group a branch.
     tie = only_one or (group.members and timed.outcome and timed.outcome.times)
     for name in sorted(names, key=lambda name: times[name] * (1 - _WORTH_A_BUILD * (name in used))):
         choice = bucket.offered[name]

@@ -95,7 +95,7 @@ def by_time(
     mine, theirs = timings[ours.name], timings[other.name]
     my_time, their_time = gpu_time(group, mine), gpu_time(group, theirs)
     speed = f"{their_time / my_time:.2f}x {other.name}"
-    # A merged group with dynamic sizes must win at all of them, so a tie is enough at each.
+    # A merged kernel with dynamic sizes is kept at a tie, since it may gain at the other sizes.
     limit = 1 + TIE if group.members and group.dynamic else 1 - NOISE
     if baseline.recipe:  # its parts are ours, and have beaten stock already
         limit = max(limit, 1 - TIE)

@@ -55,7 +55,7 @@ def _own(task: TuningTask) -> Decision:
 def _optimisations(task: TuningTask) -> tuple[str, ...]:
     """The strategies and fusions of the kernels that run, at any size."""
     names: list[str] = []
-    for choice in (choice for _, choice in task.branches if choice):
+    for choice in (choice for least, _ in task.branches for _, choice in task.running_at(least) if choice):
         names += [choice.strategy.split()[0], *choice.group.patterns]
         names += ["prologue"] * choice.with_prologue + ["pdl"] * choice.config.pdl
     return tuple(dict.fromkeys(names))
@@ -71,5 +71,10 @@ def _by_size(task: TuningTask) -> dict[str, str]:
         return {}
     work, (_, *later) = pexpr(task.group.work), [least for least, _ in task.branches]
     sizes = [f"{work} < {later[0]}", *(f"{work} >= {least}" for least in later)]
-    names = [choice.name if choice else task.group.stock_name for _, choice in task.branches]
-    return dict(zip(sizes, names, strict=True))
+    return dict(zip(sizes, (_kernels_at(task, least) for least, _ in task.branches), strict=True))
+
+
+def _kernels_at(task: TuningTask, work: int) -> str:
+    running = task.running_at(work)
+    named = running if any(choice for _, choice in running) else [(task, None)]
+    return " then ".join(choice.name if choice else it.group.stock_name for it, choice in named if it.group)

@@ -15,6 +15,7 @@ from inductor_ext.fusion.pending import PendingOp
 from . import dispatch, history, shape_buckets
 from .benchmark import generate
 from .benchmark.generate import RequestCache
+from .benchmark.request import BenchmarkRequest
 from .choices import Choice, rank, shortlist
 from .outcome import Outcome
 from .policy import Baseline, worth_building
@@ -129,8 +130,8 @@ class TuningTask:
     """Why the op stays with stock, if that is not the outcome of tuning."""
     choice: Choice | None = None
     """The choice that is to be installed."""
-    branches: list[tuple[int, Choice | None]] = dataclasses.field(default_factory=list)
-    """The least work and the winner of each branch. None stands for stock."""
+    branches: list[dispatch.Branch] = dataclasses.field(default_factory=list)
+    """By rising work."""
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why fusion patterns were not kept, by name."""
     _at: dict[frozenset[object], ShapeBucket] = dataclasses.field(default_factory=dict)
@@ -178,15 +179,45 @@ class TuningTask:
                     history.note(group, bucket.outcome)
         if lost := next((bucket for bucket in (self.own, *buckets) if not bucket.winner_name), None):
             reason = lost.outcome.reason if lost.outcome else "it was not tuned"
-            if self.members:
+            if self.members and not self._may_run_apart():
                 raise Unsupported(reason)
             if shape_buckets.one_kernel_for_all() and self.own.winner_name:
                 raise Unsupported(f"the C++ wrapper runs one kernel at all sizes, and {reason}")
         starts = dispatch.thresholds([(bucket.work, bucket.winner_name) for bucket in buckets])
         branches = [(least, self.winner_of(buckets[i])) for i, least in starts.items()]
+        theirs = {least for member in self.members for least, _ in member.branches}
+        apart = {least: None for least in theirs if not dispatch.chosen_at(branches, least)}
+        self.branches = sorted((dict(branches) | apart).items())
         branching = len(branches) > 1 or (group.condition and branches[0][1])
-        self.choice = dispatch.Dispatch(self.own.requests, branches) if branching else branches[0][1]
-        self.branches = branches
+        self.choice = (
+            dispatch.Dispatch(self.own.requests, self.branches, self.code_at) if branching else branches[0][1]
+        )
+
+    def _may_run_apart(self) -> bool:
+        """Whether a merged group that loses at some sizes may be kept, and run its members' kernels there."""
+        assert self.group and self.own
+        are_verified = _target.may_time() or _target.current is not _target.Target.GPU
+        return (
+            self.own.winner_name is not None
+            and are_verified
+            and not shape_buckets.one_kernel_for_all()
+            and all(op.work == self.group.work for op in self.group.ops)  # so that one test serves all
+        )
+
+    def running_at(self, work: int) -> list[tuple["TuningTask", Choice | None]]:
+        """What runs for this much work: itself or its members, each with its choice, or None for stock."""
+        choice = dispatch.chosen_at(self.branches, work)
+        if choice or not self.members:
+            return [(self, choice)]
+        return [part for member in self.members for part in member.running_at(work)]
+
+    def code_at(self, work: int) -> BenchmarkRequest:
+        assert self.group and self.own
+        if choice := dispatch.chosen_at(self.branches, work):
+            return self.own.requests.of(choice)
+        if not self.members:
+            return self.own.requests.stock
+        return generate.apart(self.group, APART, [member.code_at(work) for member in self.members])
 
     def winner_of(self, bucket: ShapeBucket) -> Choice | None:
         """The bucket's winner, from the call's own bucket if it is that one's too, which is ranked by now."""
@@ -196,10 +227,9 @@ class TuningTask:
     def as_baseline(self, sizes: Values) -> Baseline:
         """What this task runs at these sizes, which are assumed now, as the baseline for a merged group."""
         assert self.group and self.own
-        requests, work = self.own.requests, hint(self.group.work)
-        choice = next((choice for least, choice in reversed(self.branches) if work >= least), None)
+        requests, choice = self.own.requests, dispatch.chosen_at(self.branches, hint(self.group.work))
         if choice is None:
-            return baseline_for(requests, (), sizes)
+            return baseline_for(requests, self.members, sizes)
         here = self.bucket_at(sizes).offered if self.group.dynamic else {}
         cycles = here.get(choice.name, next(iter(here.values()), choice)).config.cycles
         return Baseline(choice.name, choice.name, cycles, functools.partial(requests.of, choice))

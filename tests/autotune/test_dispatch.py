@@ -216,30 +216,69 @@ def test_a_kernel_that_was_wrong_when_timed_is_not_tried_at_other_sizes(script, 
     assert [size for size, name in script.verified if name == SMALL] == [16]
 
 
-@pytest.mark.parametrize(("large", "merged"), [(1.1, True), (2, False)])
-def test_a_merged_kernel_is_kept_unless_it_is_expected_to_lose_somewhere(script, monkeypatch, large, merged):
-    """At the call's size it is estimated at 1.1 times its parts, and takes 0.9 times as long."""
+@pytest.fixture
+def merging(script, monkeypatch):
+    """Runs a gated MLP. `merged` and `single` give the estimates by size, as shares of stock's time.
 
-    def rank(group, scripted=task.rank):
-        choices, refusals = scripted(group)
-        parts = sum(op.problem.stock_cycles(op.epilogue) for op in group.ops) + group.cycles_around
-        share = 5 if not group.members else large if size_of(group) > 16 else 1.1
-        for choice in choices:
-            choice.config = dataclasses.replace(choice.config, cycles=share * parts)
-        return choices, refusals
+    At the call's size, the merged kernel takes `time` times as long as stock, and the others as estimated.
+    """
 
-    def time(self, names, scripted=GroupTuner.time):
-        script.time = lambda size, name: 0.9 if self.group.members else 2
-        return scripted(self, names)
+    def run(merged, single=lambda size, name: 5, time=0.9, **settings):
+        def rank(group, scripted=task.rank):
+            choices, refusals = scripted(group)
+            parts = sum(op.problem.stock_cycles(op.epilogue) for op in group.ops) + group.cycles_around
+            for choice in choices:
+                share = merged(size_of(group)) if group.members else single(size_of(group), choice.name)
+                choice.config = dataclasses.replace(choice.config, cycles=share * parts)
+            return sorted(choices, key=lambda choice: choice.config.cycles), refusals
 
-    monkeypatch.setattr(task, "rank", rank)
-    monkeypatch.setattr(GroupTuner, "time", time)
-    made, _ = script.run(
-        lambda x, g, u: F.linear(x, g).relu() * F.linear(x, u),
-        lambda m: (q(m, 48), q(72, 48), q(72, 48)),
-        [16, 2, 64],
+        def timed(self, names, scripted=GroupTuner.time):
+            script.time = (lambda size, name: time) if self.group.members else single
+            return scripted(self, names)
+
+        monkeypatch.setattr(task, "rank", rank)
+        monkeypatch.setattr(GroupTuner, "time", timed)
+        made, _ = script.run(
+            lambda x, g, u: F.linear(x, g).relu() * F.linear(x, u),
+            lambda m: (q(m, 48), q(72, 48), q(72, 48)),
+            [16, 2, 17, 64, 200],
+            bounds=(2, 256),
+            **settings,
+        )
+        return made[-1]
+
+    return run
+
+
+def test_a_merged_kernel_that_was_faster_than_estimated_serves_all_sizes(merging):
+    decision = merging(lambda size: 1.1)
+    assert ("gated_mlp" in decision.optimisations, decision.by_size) == (True, {})
+
+
+def test_where_a_merged_kernel_is_expected_to_lose_its_members_run(merging):
+    decision = merging(lambda size: 2 if size > 16 else 1.1)
+    assert ("gated_mlp" in decision.optimisations, kernels(decision)) == (True, [SMALL, None])
+
+
+def test_the_members_change_their_kernels_where_they_would_have(merging):
+    def single(size, name):
+        return 0.6 if name == (MIDDLE, LARGE)[size > 64] and size > 16 else 5
+
+    decision = merging(lambda size: 2 if size > 16 else 1.1, single)
+    assert re.findall(r">= (\d+)", " ".join(decision.by_size)) == ["17", "64", "129"]
+    assert kernels(decision) == [SMALL, None, f"{MIDDLE} then {MIDDLE}", f"{LARGE} then {LARGE}"]
+
+
+@pytest.mark.parametrize("why", ["it lost when timed", "its members are not verified", "no branches"])
+def test_a_merged_kernel_that_loses_somewhere_is_dropped(merging, request, why):
+    if why == "no branches":
+        request.getfixturevalue("without_branches")
+    decision = merging(
+        lambda size: 2 if size > 16 else 0.5,
+        time=1.1 if why == "it lost when timed" else 0.5,
+        effort="none" if why == "its members are not verified" else "quick",
     )
-    assert ("gated_mlp" in made[-1].optimisations) == merged
+    assert "gated_mlp" in decision.refusals and "gated_mlp" not in decision.optimisations
 
 
 def recompiled(sizes, columns=(40, 40, 40)):

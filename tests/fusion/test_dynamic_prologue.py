@@ -46,7 +46,7 @@ def test_each_branch_runs_the_producer_once(kinds):
             "apart": lambda: next(choice for choice in choices if not choice.with_prologue),
         }
         self.branches = [(least, of_kind[kind]()) for least, kind in zip((0, 50, 200), kinds, strict=True)]
-        self.choice = dispatch.Dispatch(self.own.requests, self.branches)
+        self.choice = dispatch.Dispatch(self.own.requests, self.branches, self.code_at)
 
     calls = [operands(*size) for size in SIZES]
     torch._dynamo.mark_dynamic(calls[0][0], [0, 2, 3])
