@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 from helpers.support import DEVICE, bf16, decisions, f32, matches_eager, meta, rewrites
 from helpers.support import quarters as q
+from torch.fx import traceback
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from inductor_ext import _compat, config, testing
+from inductor_ext.lowering.fx_passes.post_grad import shared_cast
 
 
 def projections(x, *weights):
@@ -85,3 +88,34 @@ def test_only_equal_casts_that_are_near_and_private_merge(fn, merges):
     with rewrites() as rows:
         matches_eager(fn, make)
     assert count(rows) == merges
+
+
+def on_two_streams(x, w, v):
+    first = to_half(x) @ w
+    with traceback.annotate({"stream": 1}):
+        return first, to_half(x) @ v
+
+
+def written_through_a_view(x, w, v):
+    first = to_half(x) @ w
+    x[0].mul_(2)
+    return first, to_half(x) @ v
+
+
+def to_half(x):
+    return torch.ops.prims.convert_element_type(x, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("fn", "merges"),
+    [
+        (lambda x, w, v: (to_half(x) @ w, to_half(x) @ v), True),
+        (on_two_streams, False),
+        (written_through_a_view, False),
+    ],
+)
+def test_no_cast_is_shared_across_streams_or_writes(fn, merges):
+    with traceback.preserve_node_meta():
+        graph = make_fx(fn)(*operands()).graph
+    first, second = graph.find_nodes(op="call_function", target=shared_cast._CAST)
+    assert shared_cast._earlier(second) is (first if merges else None)
