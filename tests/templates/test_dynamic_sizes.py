@@ -17,6 +17,7 @@ from helpers.support import DEVICE, decisions, forced, meta
 from helpers.support import quarters as q
 
 from inductor_ext import config, testing
+from inductor_ext.codegen.jinja import JINJA
 from inductor_ext.templates.parts import tiles
 
 gpu = pytest.mark.gpu
@@ -39,6 +40,13 @@ def dynamic(x, *dimensions):
 
 def linear(x, w):
     return F.linear(x, w).relu()
+
+
+def test_no_template_takes_a_name_that_inductor_may_need():
+    """A local `ks2` would hide the third dynamic size, and so do harm only where there are three."""
+    taken = re.compile(r"\b(?:ks|tmp|(?:in_|out_)+ptr)(?:\d|\{\{)")
+    sources = {name: JINJA.loader.get_source(JINJA, name)[0] for name in JINJA.list_templates(["jinja"])}
+    assert sources and [name for name, text in sources.items() if taken.search(text)] == []
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from helpers import offline
 from helpers import transformers_parts as parts
 from helpers.clock import sabotage
 from helpers.convolutions import channels_last
+from helpers.dynamic import at_each_size
 from helpers.support import (
     DEVICE,
     INF,
@@ -91,6 +92,20 @@ def test_a_block_and_its_shortcut(stride, taps):
     images = q(2, 16, 5, 5), q(24, 16, taps, taps), q(2, 8, 5 * stride, 5 * stride), q(24, 8, 1, 1)
     statistics = [q(24).abs() + 0.5 for _ in range(8)]
     assert kept(merged(NAME, block_and_shortcut, *map(channels_last, images), *statistics)) == [True, True]
+
+
+def test_dynamic_batch_height_and_width():
+    def fn(h, w, x, v):
+        return F.conv2d(h, w) + F.conv2d(x, v)
+
+    def make(images, height, width):
+        shapes = (images, 16, height, width), (24, 16, 1, 1), (images, 8, height, width), (24, 8, 1, 1)
+        return tuple(channels_last(q(*shape)) for shape in shapes)
+
+    with decisions() as made:
+        results = at_each_size(fn, make, [(3, 5, 7), (2, 6, 4)])
+    assert kept(made) == [True, True]
+    assert_same([got for _, got in results], [fn(*args) for args, _ in results])
 
 
 def test_a_convolution_with_a_prologue_is_not_merged():
