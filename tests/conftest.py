@@ -45,6 +45,14 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def checked_bounds():
+    from helpers import bounds
+
+    with bounds.checked():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     from torch._inductor import config
