@@ -38,6 +38,8 @@ def interpreting() -> Iterator[None]:
         # As on a GPU: inputs that are aligned now are taken to stay so, and are copied when they do not.
         mock.patch.object(graph, "should_assume_input_aligned", tensor_is_aligned),
         mock.patch.object(compile_fx, "get_input_idxs_to_check", _aligned_inputs),
+        # Inductor reads the name of what a graph frees last. On a GPU the device guard ends the graph.
+        mock.patch.object(common.WorkspaceArg, "name", property(common.WorkspaceArg.get_name), create=True),
         repaired(),
         shortened(),
     ):

@@ -211,3 +211,12 @@ def test_a_split_last_wave_agrees_with_cublas(rows):
     args = [q(*shape, dtype=bf16) for shape in ((rows, 4104), (248, 4104), (248,), (rows, 248))]
     names = verify_every_config(lambda x, w, b, y: F.linear(x, w, b).relu() + y, *args, only="2 split")
     assert names or torch.cuda.get_device_capability() != (9, 0)
+
+
+def test_a_graph_may_end_with_a_kernel_that_has_a_workspace():
+    """Its operands are saved for the backward pass, so nothing is freed after the workspace."""
+    a, b = (q(*size).requires_grad_() for size in ((8, 2048), (2048, 16)))
+    with forced("split_k") as made:
+        got = torch.compile(torch.mm)(a, b)
+    assert_won(made, "split_k")
+    assert torch.equal(got, (a.double() @ b.double()).half())
