@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import transformers_parts as parts
 from helpers.convolutions import channels_last
-from helpers.support import assert_same, forced
+from helpers.support import assert_same, forced, slow
 from helpers.support import quarters as q
 
 from inductor_ext import config
@@ -51,7 +51,7 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["stock", "ours"])
+@pytest.fixture(params=["stock", *slow("ours")])
 def members(request, monkeypatch):
     """Merged kernels win only at the first call's size. Elsewhere their members run this."""
     outcome = extrapolation._outcome
