@@ -201,7 +201,9 @@ class TuningTask:
             self.own.winner_name is not None
             and are_verified
             and not shape_buckets.one_kernel_for_all()
-            and all(op.work == self.group.work for op in self.group.ops)  # so that one test serves all
+            # The group's tests in the wrapper must serve its members too.
+            and all(op.work == self.group.work for op in self.group.ops)
+            and all(op.condition in ("", self.group.condition) for op in self.group.ops)
         )
 
     def running_at(self, work: int) -> list[tuple["TuningTask", Choice | None]]:

@@ -5,12 +5,15 @@ import torch
 import torch.nn.functional as F
 from helpers import transformers_parts as parts
 from helpers.convolutions import channels_last
-from helpers.support import assert_same, forced, slow
+from helpers.support import assert_same, f32, forced, slow
 from helpers.support import quarters as q
+from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import config
 from inductor_ext.autotune import extrapolation
+from inductor_ext.autotune.benchmark import tf32
 from inductor_ext.autotune.outcome import Outcome
+from inductor_ext.lowering.kernel import common
 
 SIZES = [16, 3, 40]
 
@@ -77,3 +80,20 @@ def test_each_branch_gives_eagers_result(members, patterns):
     assert [all(name in it for name in patterns.split()) for it in kernels].count(True) == 1
     for apart in (smallest, largest):
         assert " with " not in apart and apart.startswith(("cuBLAS", "cuDNN")) == (members == "stock")
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("members", ["ours"], indirect=True)
+def test_a_member_that_follows_the_switch_for_tf32_does_not_lose_its_test(members, monkeypatch):
+    """The merged kernel is exact, and so has no such test."""
+    monkeypatch.setattr(common, "takes_tf32", lambda output, *_: output.get_dtype() == f32)
+    monkeypatch.setattr(tf32, "_vendor_rounds", lambda group: True)
+
+    def fn(x, w, v):
+        return F.conv2d(x.float().cumsum(0), v.float()) + F.conv2d(x, w)
+
+    x, w, v = images(16)
+    torch._dynamo.mark_dynamic(x, 0, min=16, max=64)
+    with forced() as made:
+        _, (code,) = run_and_get_code(torch.compile(fn), x, w, v)
+    assert made[-1].refusals["two_products"] == "it loses" and code.count("if not (") == 1
