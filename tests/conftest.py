@@ -1,5 +1,6 @@
 """With a GPU the tests run on it. Without one they run in Triton's interpreter."""
 
+import contextlib
 import gc
 import os
 
@@ -46,10 +47,10 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def checked_bounds():
+def checked_bounds(pytestconfig):
     from helpers import bounds
 
-    with bounds.checked():
+    with bounds.checked() if pytestconfig.getoption("slow") else contextlib.nullcontext():
         yield
 
 

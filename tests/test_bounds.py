@@ -1,11 +1,11 @@
-"""In the interpreter, every test checks its kernels' addresses."""
+"""With --slow, in the interpreter, every test checks its kernels' addresses."""
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.slow]
 
 
 @triton.jit
