@@ -185,8 +185,9 @@ class TuningTask:
                 raise Unsupported(f"the C++ wrapper runs one kernel at all sizes, and {reason}")
         starts = dispatch.thresholds([(bucket.work, bucket.winner_name) for bucket in buckets])
         branches = [(least, self.winner_of(buckets[i])) for i, least in starts.items()]
-        theirs = {least for member in self.members for least, _ in member.branches}
-        apart = {least: None for least in theirs if not dispatch.chosen_at(branches, least)}
+        # Where the members run, a new branch starts wherever one of them changes its kernel.
+        changes = {least for member in self.members for least, _ in member.branches}
+        apart = {least: None for least in changes if not dispatch.chosen_at(branches, least)}
         self.branches = sorted((dict(branches) | apart).items())
         branching = len(branches) > 1 or (group.condition and branches[0][1])
         self.choice = (
@@ -201,7 +202,7 @@ class TuningTask:
             self.own.winner_name is not None
             and are_verified
             and not shape_buckets.one_kernel_for_all()
-            # The group's tests in the wrapper must serve its members too.
+            # The wrapper's `if` has only the group's work and condition, so the members' must match.
             and all(op.work == self.group.work for op in self.group.ops)
             and all(op.condition in ("", self.group.condition) for op in self.group.ops)
         )

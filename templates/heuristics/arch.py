@@ -144,8 +144,8 @@ class Pingpong:
     row_exchange: float = 4000  # for each m64 tile of a cross-CTA row reduction; fitted to six CTAs a row
     row_cta: float = 1 / 40  # added to that reduction's factor for each CTA past the fourth
     row_byte: float = 0.07  # the same, for each byte past the sixth that the epilogue moves for an element
-    #: For a convolution whose tiles reach past the last output channel. The part of their columns that is
-    #: empty, times this over the tile's rows, is added to the factor.
+    #: A convolution whose tiles reach past the last output channel has its estimate multiplied by
+    #: 1 + (the share of their columns that is empty) * overhang / (the rows of a tile).
     overhang: float = 192
     #: (tile, consumer warpgroups, form, share)
     tiles: tuple[tuple[Shape, int, str, float], ...] = (

@@ -84,8 +84,8 @@ def test_each_branch_gives_eagers_result(members, patterns):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("members", ["ours"], indirect=True)
-def test_a_member_that_follows_the_switch_for_tf32_does_not_lose_its_test(members, monkeypatch):
-    """The merged kernel is exact, and so has no such test."""
+def test_a_merge_is_dropped_if_only_its_member_checks_the_tf32_switch(members, monkeypatch):
+    """The merged kernel is exact, so its branches would keep TF32 after the switch is turned off."""
     monkeypatch.setattr(common, "takes_tf32", lambda output, *_: output.get_dtype() == f32)
     monkeypatch.setattr(tf32, "_vendor_rounds", lambda group: True)
 
