@@ -1,11 +1,12 @@
-"""One of two ranks, which train over gloo under each kind of parallelism. `test_distributed.py` starts them.
+"""One rank, which trains under each kind of parallelism. `test_distributed.py` starts it and names the backend.
 
-The first runs our kernels and merges what it can. The second runs stock's, as if ours had always been slower.
+The first runs our kernels and merges what it can. A second runs stock's, as if ours had always been slower.
 """
 
 import copy
 import datetime
 import re
+import sys
 
 import torch
 import torch.distributed as dist
@@ -53,23 +54,24 @@ def tensor_parallel(model, mesh):
 
 
 def compiled_on_this_rank(run):
-    """Its result. Both ranks must have the same collectives in their code, in the same order."""
+    """Its result. All ranks must have the same collectives in their code, in the same order."""
     torch._dynamo.reset()
     with forced("" if dist.get_rank() == 0 else "no kernel") as made:
         result, codes = run_and_get_code(run)
     assert {decision.ours for decision in made} == {dist.get_rank() == 0}, made
-    both = [None, None]
+    each = [None] * dist.get_world_size()
     dist.all_gather_object(
-        both, re.findall(r"^ +(?:\w+ = )?torch.ops._c10d_functional.(\w+)\S+ '?(\w*)", "".join(codes), re.M)
+        each, re.findall(r"^ +(?:\w+ = )?torch.ops._c10d_functional.(\w+)\S+ '?(\w*)", "".join(codes), re.M)
     )
-    issued = [[call for call in calls if call[0] != "wait_tensor"] for calls in both]
-    assert issued[0] == issued[1], both
+    issued = [[call for call in calls if call[0] != "wait_tensor"] for calls in each]
+    assert issued[0] == issued[-1], each
     return result, issued[0], made
 
 
 def train(parallelise, mesh):
     torch.manual_seed(0)
-    model, batches = nn.Sequential(Gated(), Gated()).to(DEVICE), torch.randn(2, 24, 32, device=DEVICE)
+    ranks = mesh.size()
+    model, batches = nn.Sequential(Gated(), Gated()).to(DEVICE), torch.randn(ranks, 24, 32, device=DEVICE)
     whole = copy.deepcopy(model).double()
     whole(batches.double()).square().mean().backward()
     x = batches.flatten(0, 1) if parallelise is tensor_parallel else batches[dist.get_rank()]
@@ -79,7 +81,7 @@ def train(parallelise, mesh):
     for ours, true in zip(model.parameters(), whole.parameters(), strict=True):
         grad, wanted = ours.grad, true.grad.float()
         if isinstance(grad, DTensor):
-            grad, wanted = grad.to_local(), wanted.chunk(2, grad.placements[0].dim)[dist.get_rank()]
+            grad, wanted = grad.to_local(), wanted.chunk(ranks, grad.placements[0].dim)[dist.get_rank()]
         torch.testing.assert_close(grad, wanted)
 
 
@@ -100,14 +102,14 @@ def collectives_between_merged_products(mesh):
     torch.testing.assert_close(got, fn(*args), rtol=0, atol=0)
 
 
-def main():
+def main(backend):
     inductor_config.fx_graph_cache = inductor_config.shape_padding = False
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=5))
+    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=5))
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
         torch.cuda.init()
-    mesh = init_device_mesh(DEVICE, (2,))
-    for parallelise in (ddp, fsdp2, tensor_parallel):
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    for parallelise in (ddp, fsdp2, tensor_parallel) if mesh.size() > 1 else (ddp, fsdp2):
         train(parallelise, mesh)
         print(f"{parallelise.__name__} passed", flush=True)
     collectives_between_merged_products(mesh)
@@ -116,4 +118,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
