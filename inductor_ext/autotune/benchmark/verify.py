@@ -160,7 +160,11 @@ def _equal_in_total(
     if len(got) > 1 and not torch.equal(got[2].double().sum(0), wanted[2].double().sum(0)):
         return False
     ours, theirs, tolerance = additive(got).sum(1), additive(wanted), _tolerance(product)
-    allowed = tolerance * (theirs.sum(1).abs() + theirs.norm(dim=1)) + _TINY
+    # Rounding errors go by the norm of the addends, for which that of the slots stands in. An image has few
+    # slots, and all may cancel by chance, so the column's other images count too.
+    norms = theirs.norm(dim=1)
+    usual = norms.nan_to_num(0, 0).square().mean(1, keepdim=True).sqrt()
+    allowed = tolerance * (theirs.sum(1).abs() + torch.maximum(norms, usual)) + _TINY
     return bool((((ours - theirs.sum(1)).abs() <= allowed) | ~(ours.isfinite() | allowed.isfinite())).all())
 
 

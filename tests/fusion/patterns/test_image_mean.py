@@ -19,6 +19,7 @@ from helpers.support import quarters as q
 from torch._inductor import config as inductor_config
 
 from inductor_ext import config, testing
+from inductor_ext.autotune.benchmark import verify
 from inductor_ext.codegen.template_kernel import TemplateKernel
 from inductor_ext.lowering.layout import pooling
 
@@ -136,6 +137,15 @@ def test_sums_that_go_to_another_image_fail_verification(clock, monkeypatch, tmp
     ):
         got = torch.compile(squeezed(DEPTHWISE))(*args)
     torch.testing.assert_close(got, squeezed(DEPTHWISE)(*args))
+
+
+def test_verification_tells_rounding_from_a_lost_pixel():
+    """Stock adds up the stored values, and ours those before rounding. Of so many sums, some cancel."""
+    values = torch.randn(4, 49, 64, 480)  # by slot, pixel, image and channel
+    stock, ours = values.bfloat16().float().sum(1), values.sum(1)
+    assert verify._equal_in_total([ours], [stock], bf16)
+    ours[0, 5] -= values[0, 0, 5]
+    assert not verify._equal_in_total([ours], [stock], bf16)
 
 
 @pytest.mark.gpu
