@@ -7,6 +7,7 @@ Besides Inductor's `def_kernel`, `gen_argdefs` and `gen_defines`, a template can
 - `column_work()`, before a loop in which `cols` stays the same, to take what depends on nothing else out of
   the epilogue;
 - `compute_operand()`, if there is a `prologue`, to set `a` to the block at `rows` and `ks`;
+- `compute_earlier_operand(depth)`, if that prologue has an `earlier` one, to set `x` to whole rows;
 - `store_in_slot(buffer, index, value)`, for the totals of a sum down the columns;
 - `read(matrix)` for the elements of a matrix at those coordinates;
 - `pointer(matrix)` for the address of its first element.
@@ -41,7 +42,6 @@ from .epilogue_kernel import TILE
 from .reducing_kernel import ReducingKernel
 
 _EPILOGUE = "<FUSED_EPILOGUE>"
-_PROLOGUE = "<FUSED_PROLOGUE>"
 _COLUMN_WORK = "<COLUMN_WORK>"
 
 
@@ -59,13 +59,18 @@ class TemplateKernel(ReducingKernel):
         self._flops = 2 * problem.products
         super().__init__(epilogue, config, self._prologue, not self._fits_32_bits(epilogue), inputs, output)
         self._register_extra_template_env_fns(
-            self.read, self.pointer, self.column_work, self.compute_operand, self.store_in_slot
+            self.read,
+            self.pointer,
+            self.column_work,
+            self.compute_operand,
+            self.compute_earlier_operand,
+            self.store_in_slot,
         )
 
     def _fits_32_bits(self, epilogue: Epilogue) -> bool:
         names = [matrix.buffer for matrix in self.problem.inputs.values()]
         names += [access.buffer for access in (*epilogue.loads, *epilogue.stores)]
-        names += [access.buffer for access in self._prologue.work.loads] if self._prologue else []
+        names += [access.buffer for access in self._prologue.loads] if self._prologue else []
         overhang = 1024  # of the last tile
         elements = sympy.prod(self.problem.output.size) + overhang
         buffers = list(map(V.graph.get_buffer, dict.fromkeys(names)))
@@ -135,11 +140,19 @@ class TemplateKernel(ReducingKernel):
 
         `depth` is the length of `ks`, if that is not a block of K.
         """
-        prologue = self._prologue
-        assert prologue
-        operand, depth = prologue.operand, depth or self.config.constants["BLOCK_K"]
+        assert self._prologue
+        return self._operand(self._prologue, "a", "ks", depth or self.config.constants["BLOCK_K"], product)
+
+    def compute_earlier_operand(self, depth: int) -> str:
+        assert self._prologue and self._prologue.earlier
+        return self._operand(self._prologue.earlier, "x", f"tl.arange(0, {depth}).to(INDEX)", depth)
+
+    def _operand(
+        self, prologue: Prologue, variable: str, columns: str, depth: int, product: str | None = None
+    ) -> str:
+        operand = prologue.operand
         with (
-            self.create_subgraph_body(_PROLOGUE, clear_cse=True),
+            self.create_subgraph_body(f"<PROLOGUE_OF_{variable}>", clear_cse=True),
             _patches.attributes(self, _size=operand.size, _width=depth),
         ):
             if prologue.source and product:
@@ -148,9 +161,9 @@ class TemplateKernel(ReducingKernel):
                 )
             self._generate(prologue.region, [])
             value = self._tile_or_zeros(self.cse.store_cache[operand.buffer])
-            self.compute.writeline(f"a = {value}.to({triton_type(operand.dtype)})")
+            self.compute.writeline(f"{variable} = {value}.to({triton_type(operand.dtype)})")
             self.codegen_body()
-            return re.sub(r"\bcols\b", "ks[None, :]", self.body.getvalue().strip())
+            return re.sub(r"\bcols\b", f"{columns}[None, :]", self.body.getvalue().strip())
 
     def store_output(self, value: str, tma_store: Any = None) -> str:
         """Emits code that rounds `value` to the output's dtype, runs the epilogue, and stores what is needed.

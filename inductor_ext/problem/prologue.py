@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from .epilogue import Epilogue
+from .epilogue import Access, Epilogue
 from .indexing import EpilogueRegion
 from .matrix import Matrix
 
@@ -17,12 +17,19 @@ class Prologue:
     """A product that the template computes first, and the code reads."""
     kept: tuple[str, ...] = ()
     """Those of its buffers that other kernels need. The first program stores them, and holds them whole."""
+    earlier: "Prologue | None" = None
+    """The code that computes the first operand of `source`, if that is in no buffer either."""
 
     @property
     def buffers(self) -> set[str]:
         """The names of its buffers, of which only the `kept` reach memory."""
         written = {name for placed in self.region.nodes for name in placed.node.get_buffer_names()}
+        written |= self.earlier.buffers if self.earlier else set()
         return written | ({self.source.buffer} if self.source else set())
+
+    @property
+    def loads(self) -> tuple[Access, ...]:
+        return self.work.loads + (self.earlier.loads if self.earlier else ())
 
     @functools.cached_property
     def work(self) -> Epilogue:

@@ -24,7 +24,10 @@ _TILES = ((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3))
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackToBack(Problem):
-    """Two products in a row. The prologue makes `a` from the result of `first`."""
+    """Two products in a row. The prologue makes `a` from the result of `first`.
+
+    If the prologue has an `earlier` one, that makes the first operand of `first`.
+    """
 
     first: Problem
 
@@ -37,7 +40,8 @@ class BackToBack(Problem):
     @property
     def inputs(self) -> dict[str, Tensor]:
         own = {f"{name}2": operand for name, operand in super().inputs.items() if name != "A"}
-        return {**self.first.inputs, **own}
+        computed = "A" if self.prologue and self.prologue.earlier else None
+        return {name: operand for name, operand in self.first.inputs.items() if name != computed} | own
 
     @property
     def products(self) -> sympy.Expr:
@@ -63,6 +67,8 @@ def configs(problem: BackToBack, epilogue: Epilogue) -> list[Config]:
         block = (multiplying + activating + fitted.wait) * (fitted.shared_sm if resident > 1 else 1)
         block = max(block, 2 * hidden * (depth + width) / gpu.l2_bytes)
         rate = rows * width * hidden / block
+        norm = problem.prologue.earlier
+        waits = rows * depth * (norm.work.instructions + gpu.prologue_overhead) / gpu.lanes if norm else 0
         found.append(
             Config(
                 name=f"{NAME} {tile} {warps} warps",
@@ -71,7 +77,9 @@ def configs(problem: BackToBack, epilogue: Epilogue) -> list[Config]:
                 warps=warps,
                 stages=stages,
                 programs=tile.count(problem),
-                cycles=cost.estimate(problem, epilogue, tile, rate=rate, stages=stages, resident=resident),
+                cycles=cost.estimate(
+                    problem, epilogue, tile, rate=rate, stages=stages, resident=resident, waits=waits
+                ),
                 options={"runs": runs},
             )
         )

@@ -69,6 +69,17 @@ def halves(tile: tl.tensor) -> tuple:
 
 
 @triton.jit
+def some_columns(tile: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """WIDTH is a power of two, and divides START."""
+    if tile.shape[1] == WIDTH:
+        return tile
+    elif tile.shape[1] > 2 * START:
+        return some_columns(halves(tile)[0], START, WIDTH)
+    else:
+        return some_columns(halves(tile)[1], START - tile.shape[1] // 2, WIDTH)
+
+
+@triton.jit
 def side_by_side(tensors: tl.tuple) -> tl.tensor:
     """Joins a power of two of tensors along new last dimensions of 2, which count through them in order."""
     for _ in tl.static_range(len(tensors).bit_length() - 1):

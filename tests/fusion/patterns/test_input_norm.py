@@ -1,4 +1,4 @@
-"""A norm of a few tokens, inside the product that reads it."""
+"""A norm inside the product that reads it: one of a few tokens, or a narrow MLP."""
 
 import tempfile
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import offline
 from helpers import transformers_parts as parts
+from helpers.dynamic import at_each_size
 from helpers.support import (
     assert_within_contract,
     decisions,
@@ -15,6 +16,7 @@ from helpers.support import (
     matches_eager,
     merged,
     meta,
+    verify_every_config,
 )
 from helpers.support import quarters as q
 
@@ -107,3 +109,56 @@ def test_at_full_size_it_is_one_kernel_that_waits_for_all_before_the_graph():
     assert "error" not in build
     assert build["spilled"] <= offline.SPILL_LIMIT
     assert MODELS["sm_90"].programs_per_sm(build["shared"]) >= 2
+
+
+def normed_mlp(x, scale, shift, up, down):
+    return x + F.linear(F.gelu(F.linear(F.layer_norm(x, scale.shape, scale, shift), up)), down)
+
+
+def mlp_operands(rows, width, make=q):
+    return make(rows, width), make(width), make(width), make(256, width), make(width, 256)
+
+
+@pytest.mark.parametrize("width", [32, 40, 96, 224])
+def test_before_a_narrow_mlp_with_any_count_of_rows(width):
+    x, *others = mlp_operands(70, width)
+    merged("back_to_back, input_norm", normed_mlp, x + 50, *others)
+
+
+def test_before_a_narrow_mlp_with_dynamic_rows():
+    with decisions() as made:
+        results = at_each_size(normed_mlp, lambda rows: mlp_operands(rows, 48), [(70,), (3,), (130,)])
+    assert "input_norm" in made[-1].winner
+    for args, got in results:
+        assert_within_contract(normed_mlp, args, got)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda normed, hidden, down: (normed, F.linear(hidden.relu(), down)),
+        lambda normed, hidden, down: normed + F.linear(hidden.relu(), down),
+        lambda normed, hidden, down: F.linear(hidden * normed[:, :1], down),
+    ],
+    ids=["returned", "added", "between the products"],
+)
+def test_a_norm_that_is_needed_elsewhere_stays_out_of_the_mlp(rest):
+    def fn(x, scale, shift, up, down):
+        normed = F.layer_norm(x, scale.shape, scale, shift)
+        return rest(normed, F.linear(normed, up), down)
+
+    assert "input_norm" not in merged("back_to_back", fn, *mlp_operands(70, 32))[-1].winner
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [96, 192])
+def test_every_config_of_the_mlp_agrees_with_stock(width):
+    assert verify_every_config(normed_mlp, *mlp_operands(9000, width), only="input_norm")
+
+
+def test_a_normed_mlp_at_full_size_is_one_kernel_without_spills():
+    with config.patch(mode="force", effort="none"):
+        code = testing.generated_code(normed_mlp, *mlp_operands(200704, 96, meta))
+    assert launches(code) == ["template"]
+    (build,) = offline.build_all("sm_90", kernel_sources(code))
+    assert (build["spilled"], build["warnings"]) == (0, [])
