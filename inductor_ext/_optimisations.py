@@ -10,7 +10,15 @@ STRATEGIES = (
 #: What such a kernel can take in besides its epilogue. All but the first are modules of `fusion.patterns`.
 FUSIONS = (
     *("prologue", "strided_input", "dequant", "split_heads", "rotary", "norm", "head_norm", "cache_write"),
-    *("gated_mlp", "shared_input", "back_to_back", "column_reduction", "image_mean", "bias_grad"),
+    *(
+        "gated_mlp",
+        "shared_input",
+        "back_to_back",
+        "column_reduction",
+        "image_mean",
+        "norm_moments",
+        "bias_grad",
+    ),
     *("two_products", "block_reduction", "input_norm"),
 )
 

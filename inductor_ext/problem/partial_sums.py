@@ -5,7 +5,8 @@ adds up the slots. Only the total counts, so our kernels share the rows among th
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import sympy
 from torch._inductor.scheduler import SchedulerNode
@@ -22,6 +23,9 @@ BLOCK_WIDTHS = (128, 64)
 #: A key of a buffer's `annotations`. The buffer holds partial sums over each image of the tensor that it
 #: reads, by image, slot and channel. Its readers need only the total of an image's slots.
 IMAGE_SUMS = "inductor_ext_image_sums"
+
+#: Another such key, whose value is an `ImageMoments`. The buffer holds its means.
+IMAGE_MOMENTS = "inductor_ext_image_moments"
 
 # Stock masks the rows of a first stage unless they fill the slots evenly.
 _MASKING = {"index_expr", "constant", "lt", "masked"}
@@ -43,6 +47,17 @@ class ColumnSum:
     def by_row(self, result: Matrix) -> sympy.Expr:
         """The index for a sum whose columns are the rows of `result`."""
         return self.indices[0].subs(COLS, ROWS if result.size[0] == 1 else BATCH * result.size[1] + ROWS)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageMoments:
+    """Partial means and variances of each channel of one image. Readers weigh the slots by their counts."""
+
+    size: tuple[sympy.Expr, ...]
+    """The image's channels, height and width."""
+    load: Callable[[Sequence[sympy.Expr]], Any]
+    """Inductor's code for an element of the image, by (0, channel, y, x)."""
+    target: ColumnSum
 
 
 def fewest_slots(sums: Sequence[ColumnSum]) -> int:

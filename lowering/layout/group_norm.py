@@ -18,9 +18,11 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._inductor import config as inductor_config
 from torch._inductor import ir
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor.lowering import clone
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -30,7 +32,10 @@ from inductor_ext import _target
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.benchmark.standalone import Operand
 from inductor_ext.autotune.region import Candidate, Region
+from inductor_ext.fusion import pending
 from inductor_ext.problem.dtypes import HALVES
+from inductor_ext.problem.matrix import COLS
+from inductor_ext.problem.partial_sums import IMAGE_MOMENTS, SLOT, ColumnSum, ImageMoments
 
 from . import _users
 from .channels_last import runs_on_tensor_cores
@@ -97,8 +102,9 @@ def _by_stock(x: torch.Tensor, weight: Any, bias: Any, groups: int, eps: float) 
 
 
 def _by_runs(
-    x: torch.Tensor, weight: Any, bias: Any, groups: int, eps: float, *, rows: int
+    x: torch.Tensor, weight: Any, bias: Any, groups: int, eps: float, *, rows: int, in_slots: bool = False
 ) -> tuple[torch.Tensor, ...]:
+    """With `in_slots`, each run's mean, squares and count are stored, and follow the op's own results."""
     images, channels = x.shape[:2]
     # Joining dimensions would leave divisions in the addresses.
     runs = x.unflatten(2, (-1, rows))
@@ -110,15 +116,31 @@ def _by_runs(
     # Two differences, because Inductor would store one that had two readers.
     drift = (runs - pivot).mean((3, 4), keepdim=True)
     within = ((pivot - runs).square().mean((3, 4), keepdim=True) - drift * drift).clamp_min(0)
-    between, mean = torch.var_mean((pivot + drift).reshape(images, groups, -1), -1, correction=0)
-    rstd = torch.rsqrt(between + within.reshape(images, groups, -1).mean(-1) + eps)
+    if in_slots:
+        # Unless it read a sum, the count would get a kernel of its own.
+        moments = pivot + drift, within * (length := rows * x.shape[3]), drift * 0 + length
+        slots = [force_stride_order(it[0, :, :, 0, 0], (1, channels)) for it in moments]
+        variance, mean = _pooled(*(it.unflatten(0, (groups, -1)) for it in slots), x.numel() // groups)
+    else:
+        between, mean = torch.var_mean((pivot + drift).reshape(images, groups, -1), -1, correction=0)
+        slots, variance = [], between + within.reshape(images, groups, -1).mean(-1)
+    rstd = torch.rsqrt(variance + eps)
 
     def stored(values: torch.Tensor) -> torch.Tensor:
         return force_stride_order(values, (channels, 1))[..., None, None]
 
     scale = _for_each_channel(rstd, channels) * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - _for_each_channel(mean, channels) * scale
-    return (x * stored(scale) + stored(shift)).to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype)
+    return (x * stored(scale) + stored(shift)).to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype), *slots
+
+
+def _pooled(
+    means: torch.Tensor, squares: torch.Tensor, counts: torch.Tensor, total: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The variance and the mean of each group of one image. The moments are by group, channel and slot."""
+    mean = (counts * means).sum((1, 2), keepdim=True) / total
+    variance = (squares + counts * (means - mean).square()).sum((1, 2)) / total
+    return variance[None], mean.view(1, -1)
 
 
 def _by_patches(
@@ -163,12 +185,21 @@ def _region(
     )
 
 
-def _candidate(node: torch.fx.Node, x: torch.Tensor, groups: int) -> functools.partial[Any] | None:
+def _may_come_from_an_epilogue(x: ir.TensorBox) -> bool:
+    """Whether `norm_moments` might make the first pass. It takes one image, and a static count of slots."""
+    is_one_static_image = x.get_size()[0] == 1 and x.get_numel().is_Integer
+    # The copy is pointwise code even where `x` is a convolution's very result.
+    return is_one_static_image and _target.enabled("norm_moments") and pending.follows_a_pending_op(clone(x))
+
+
+def _candidate(
+    node: torch.fx.Node, x: torch.Tensor, groups: int, in_slots: bool
+) -> functools.partial[Any] | None:
     # In float32, as under autocast, the convolutions must round away the bits that cancellation may spoil.
     if _has_runs(x) and _users.feeds_channels_last(
         node, lambda convolution: x.dtype in HALVES or runs_on_tensor_cores(convolution)
     ):
-        return functools.partial(_by_runs, rows=_rows_in_a_run(x.shape))
+        return functools.partial(_by_runs, rows=_rows_in_a_run(x.shape), in_slots=in_slots)
     pixels = _pixels_in_a_patch(x, groups)
     return functools.partial(_by_patches, pixels=pixels) if pixels else None
 
@@ -176,14 +207,28 @@ def _candidate(node: torch.fx.Node, x: torch.Tensor, groups: int) -> functools.p
 def _lower(stock: Callable[..., Any], x: ir.TensorBox, weight: Any, bias: Any, *sizes: Any) -> Any:
     own, options = V.graph.current_node, sizes[-2:]  # the count of groups, and eps
     examples = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], own.args[:3])
-    ours = _candidate(own, examples[0], options[0]) if _users.reads_channels_last(x) else None
+    in_slots = _may_come_from_an_epilogue(x)
+    ours = _candidate(own, examples[0], options[0], in_slots) if _users.reads_channels_last(x) else None
     decompose = ours if ours and region_tuner.choose(_region(own, examples, options, ours)) else _by_stock
     with V.fake_mode:
         parts = make_fx(lambda *tensors: decompose(*tensors, *options), select_decomp_table())(*examples)
     parts.graph.eliminate_dead_code()
     for node in parts.graph.nodes:
         node.meta["original_aten"] = _OP
-    return _inlined(parts.graph, [x, weight, bias])
+    if not (ours and decompose is ours and ours.keywords.get("in_slots")):
+        return _inlined(parts.graph, [x, weight, bias])
+    with inductor_config.patch(split_reductions=False):  # or the two sums over the slots take six kernels
+        result, mean, rstd, *slots = _inlined(parts.graph, [x, weight, bias])
+    _offer_to_the_convolution(x, slots)
+    return result, mean, rstd
+
+
+def _offer_to_the_convolution(x: ir.TensorBox, slots: Sequence[ir.TensorBox]) -> None:
+    """Tells `norm_moments` what the buffers hold."""
+    names, (channels, count) = tuple(it.get_name() for it in slots), slots[0].get_size()
+    target = ColumnSum(names, (SLOT * channels + COLS,) * len(names), int(count))
+    moments = ImageMoments(tuple(x.get_size()[1:]), x.make_loader(), target)
+    V.graph.get_buffer(names[0]).annotations[IMAGE_MOMENTS] = moments
 
 
 def _inlined(graph: torch.fx.Graph, inputs: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""One rank, which trains under each kind of parallelism. `test_distributed.py` starts it and names the backend.
+"""One rank, which trains under each kind of parallelism. `test_distributed.py` starts it.
 
 The first runs our kernels and merges what it can. A second runs stock's, as if ours had always been slower.
 """

@@ -1,0 +1,97 @@
+"""The first pass of a group norm over one large image, in the convolution before it.
+
+before:  y = conv(x, w) + residual; partial means and variances of each channel of y; their totals
+after:   one kernel for the first two, so that y is read once, to be normalised
+
+The partial results are those of the `group_norm` region. Its own code for them subtracts another pixel, which
+a tile does not have, so ours adds up the element at hand.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from inductor_ext._failure import Unsupported
+from inductor_ext.problem.indexing import EpilogueRegion, require_safe
+from inductor_ext.problem.loop_body import PlacedNode, Trace
+from inductor_ext.problem.matrix import COLS, ROWS
+from inductor_ext.problem.partial_sums import IMAGE_MOMENTS, ImageMoments
+from inductor_ext.templates import conv
+
+from ..group import FusionGroup
+from ..merge import Proposal
+from ..schedule import Schedule
+
+NAME = "norm_moments"
+
+
+class _AsStored(WrapperHandler):
+    """Rounds what the kernel has computed and stored. The norm's second pass reads it from memory."""
+
+    def __init__(self, stored: Collection[str]) -> None:
+        super().__init__(V.get_ops_handler())
+        self._stored = stored
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        value = self._inner.load(name, index)
+        if name not in self._stored:
+            return value
+        dtype = V.graph.get_dtype(name)
+        return self._inner.to_dtype(self._inner.to_dtype(value, dtype, use_compute_types=False), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Addend(PlacedNode):
+    """Runs in place of the node that stores the means, the squares or the counts."""
+
+    moments: ImageMoments
+    stored: Collection[str]
+
+    def run(self) -> None:
+        width, target = self.moments.size[2], self.moments.target
+        pixel = FloorDiv(ROWS, width), ModularIndexing(ROWS, 1, width)
+        with V.set_ops_handler(_AsStored(self.stored)):
+            value = ops.to_dtype(self.moments.load([sympy.S.Zero, COLS, *pixel]), torch.float32)
+        totals = ops.reduction(torch.float32, torch.float32, "welford_reduce", value)
+        part = target.buffers.index(self.node.node.get_name())
+        ops.store_reduction(target.buffers[part], target.indices[part], totals[part])
+
+
+def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
+    problem = group.problem
+    if type(problem) is not conv.Problem or group.members or group.producer or not group.epilogue.elementwise:
+        return None
+    readers = (reader for store in group.epilogue.stores for reader in schedule.free_readers(store.buffer))
+    for reader in readers:
+        moments = [it.node.annotations.get(IMAGE_MOMENTS) for it in reader.get_nodes()]
+        # The norm of a later layer may read the result too, as its residual.
+        if any(moments) and schedule.can_be_one([*group.kernels, reader]):
+            regions = [*group.epilogue.regions, _region(next(filter(None, moments)), reader, group, schedule)]
+            strategies = group.pending_op.strategies
+            return Proposal([group], problem, regions, strategies, after=[reader], needs_timing=True)
+    return None
+
+
+def _region(
+    moments: ImageMoments, reader: BaseSchedulerNode, group: FusionGroup, schedule: Schedule
+) -> EpilogueRegion:
+    """Raises `Unsupported` unless it can stand for all of `reader`."""
+    (channels, height, width), output, slots = moments.size, group.problem.output, moments.target.buffers
+    if output.size != (1, height * width, channels):
+        raise Unsupported("the norm is of another image than the result")
+    if {*reader.get_buffer_names()} - {*schedule.unneeded([reader])} != {*slots}:
+        raise Unsupported("stock has arranged the norm's kernels in another way")
+    stored = frozenset(store.buffer for store in group.epilogue.stores) - {output.buffer}
+    nodes = [node for node in reader.get_nodes() if node.node.get_name() in slots]
+    addends = tuple(_Addend(node, (), moments, stored) for node in nodes)
+    if {name for name, _ in Trace.of(addends).loads} - {dep.name for dep in reader.read_writes.reads}:
+        raise Unsupported("the norm's input is stored after its first kernel")
+    require_safe(addends)
+    return EpilogueRegion(addends, 0, output.size, sums=(moments.target,))
