@@ -14,6 +14,7 @@ FUSIONS = (
         "gated_mlp",
         "shared_input",
         "back_to_back",
+        "conv_pair",
         "column_reduction",
         "image_mean",
         "norm_moments",

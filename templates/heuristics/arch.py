@@ -233,6 +233,12 @@ class BackToBack:
 
 
 @dataclasses.dataclass(frozen=True)
+class ConvPair:
+    load: float = 3  # instructions for each element that a depthwise convolution loads
+    share: float = 0.7  # of the peak rate, for a dense one
+
+
+@dataclasses.dataclass(frozen=True)
 class WeightStationary:
     """All but the first two are factors."""
 
@@ -290,6 +296,7 @@ class Arch:
     bf16x6: Bf16x6 = Bf16x6()
     skinny: Skinny = Skinny()
     back_to_back: BackToBack = BackToBack()
+    conv_pair: ConvPair = ConvPair()
     weight_stationary: WeightStationary = WeightStationary()
     depthwise: Depthwise = Depthwise()
 

@@ -1,12 +1,18 @@
 """What the fusion patterns for matmuls ask about a fusion group."""
 
+from collections.abc import Sequence
+
 import torch
 from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode
 
+from inductor_ext.problem.indexing import EpilogueRegion
+from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.prologue import Prologue
 from inductor_ext.templates.matmul import Problem
 
 from ..group import FusionGroup
+from ..schedule import Schedule
 
 
 def single(group: FusionGroup, grouped: bool = False) -> Problem | None:
@@ -36,3 +42,17 @@ def sums(kernel: BaseSchedulerNode) -> bool:
         and reduction.dtype != torch.float64
         for reduction in reductions
     )
+
+
+def leading_into(
+    operand: Matrix, group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule
+) -> tuple[FusionGroup, Prologue] | None:
+    """The group that stores `operand` for `group` alone, and nothing else; and its epilogue as a prologue."""
+    source = next((it for it in earlier if operand.buffer in [s.buffer for s in it.epilogue.stores]), None)
+    if not source or operand.buffer not in schedule.unneeded([*source.kernels, *group.kernels]):
+        return None
+    middle = source.epilogue
+    if [store.as_matrix() for store in middle.stores] != [operand] or not middle.elementwise:
+        return None
+    region = EpilogueRegion(tuple(middle.nodes), 0, operand.size)
+    return source, Prologue(operand, region, source=source.problem.output)

@@ -6,8 +6,6 @@ after:   one kernel, in which `h` never reaches memory
 
 from collections.abc import Sequence
 
-from inductor_ext.problem.indexing import EpilogueRegion
-from inductor_ext.problem.prologue import Prologue
 from inductor_ext.templates.matmul import Problem, back_to_back
 
 from ..group import FusionGroup
@@ -22,17 +20,9 @@ def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedu
     last = _matmul.single(group)
     if not last or not last.n.is_number or last.n > back_to_back.WIDEST or group.epilogue.reach:
         return None
-    source = next(
-        (other for other in earlier if last.a.buffer in [s.buffer for s in other.epilogue.stores]), None
-    )
-    if not source or not (first := _matmul.single(source)):
+    source, between = _matmul.leading_into(last.a, group, earlier, schedule) or (None, None)
+    if not (source and between and (first := _matmul.single(source)) and _can_lead(first, last)):
         return None
-    middle = source.epilogue
-    private = last.a.buffer in schedule.unneeded([*source.kernels, *group.kernels])
-    alone = [store.as_matrix() for store in middle.stores] == [last.a]
-    if not (_can_lead(first, last) and private and alone and middle.elementwise):
-        return None
-    between = Prologue(last.a, EpilogueRegion(tuple(middle.nodes), 0, last.a.size), source=first.output)
     return Proposal(
         [source, group],
         back_to_back.BackToBack.of(first, between, last),
