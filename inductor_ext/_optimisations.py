@@ -30,6 +30,7 @@ REGIONS = {
     "upsample": "resizes in one pointwise kernel",
     "upsample_conv": "runs 2x upsampling and the convolution after it as one transposed convolution",
     "pooling": "averages an image in short runs of pixels",
+    "max_pool_gradient": "compares the saved taps of a max pool as they are",
     "separable_pool": "pools a large window along one axis at a time",
     "conv3d": "convolves a volume with its channels last",
     "attention": "attends with an online softmax, and skips the blocks that a mask hides",

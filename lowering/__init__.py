@@ -13,6 +13,7 @@ from .fx_passes.post_grad import (
     gradient_layout,
     group_ends,
     loss_gradient,
+    max_pool_gradient,
     shared_cast,
     tied_embedding,
 )
@@ -81,6 +82,7 @@ GRAPH_REWRITES: list[tuple[Any, Callable[..., bool], Any]] = [
     *combine.GRAPH_REWRITES,
     *group_ends.GRAPH_REWRITES,
     *shared_cast.GRAPH_REWRITES,
+    *max_pool_gradient.GRAPH_REWRITES,
 ]
 
 #: Changes to Dynamo's graph, before it is traced into ATen ops. Each says whether it made any.

@@ -64,6 +64,12 @@ def tied_gradient(grad, x, tokens):
     return (grad.T @ x).float() + aten.embedding_dense_backward(x.float(), tokens, 512, -1, False)
 
 
+def pool_gradient(grad, taps, x):
+    steps = [2, 2], [1, 1], [1, 1]
+    indices = torch.ops.prims._low_memory_max_pool_offsets_to_indices(taps, [3, 3], x.shape[2:], *steps)
+    return aten.max_pool2d_with_indices_backward(grad, x, [3, 3], *steps, False, indices)
+
+
 def with_any_batch(x):
     torch._dynamo.mark_dynamic(x, 0)
     return x
@@ -91,6 +97,13 @@ PROGRAMS = {
     "pooling": (lambda x, w: F.conv2d(x, w).relu().mean((2, 3)), X, W),
     "image_mean": (lambda x, w: F.conv2d(x, w, groups=64).relu().mean((2, 3)), X, image(64, 1, 1, 1)),
     "separable_pool": (lambda x: F.max_pool2d(x, 5, 1, 2), X),
+    "max_pool_gradient": (pool_gradient, X, image(64, 64, 28, 28, dtype=torch.int8), image(64, 64, 56, 56)),
+    "conv_pair": (lambda x, w, v: F.conv2d(F.conv2d(x, w, groups=64).relu(), v), X, image(64, 1, 3, 3), W),
+    "norm_moments": (
+        lambda x, w: F.conv2d(F.group_norm(F.conv2d(x, w), 4), w),
+        image(1, 64, 512, 512),
+        W,
+    ),
     "conv3d": (F.conv3d, meta(2, 64, 8, 28, 28), meta(64, 64, 3, 3, 3)),
     "channels_last": (F.conv2d, with_any_batch(meta(*X.shape)), meta(64, 64, 3, 3)),
     "sdpa_mask": (

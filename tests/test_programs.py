@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext import _target, config
 from inductor_ext.autotune import region_tuner
-from inductor_ext.lowering.fx_passes.post_grad import combine, loss_gradient
+from inductor_ext.lowering.fx_passes.post_grad import combine, loss_gradient, max_pool_gradient
 from inductor_ext.lowering.fx_passes.pre_grad import conv1d, upsample_conv
 from inductor_ext.lowering.kernel import log_softmax
 from inductor_ext.lowering.layout import (
@@ -44,6 +44,7 @@ def rules_for_any_size(monkeypatch):
         combine,
         log_softmax,
         loss_gradient,
+        max_pool_gradient,
         pooling,
         realize,
         separable_pool,

@@ -103,7 +103,7 @@ def configs(problem: ConvPair, epilogue: Epilogue) -> list[Config]:
 
 
 def _strip(first: Problem, held: int) -> int:
-    """The longest that divides a row of pixels, and of which a thread that has `held` elements has vectors."""
+    """The most pixels that divide a row, and fit into the `held` elements of a thread with a vector each."""
     fitting = (strip for strip in (8, 4, 2) if strip * VECTOR <= held)
     return next((strip for strip in fitting if is_multiple(first.axes[-1].outputs, strip)), 1)
 

@@ -1,6 +1,6 @@
 """Puts nodes that we lower ourselves into a graph of ATen ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -25,3 +25,12 @@ def metadata_of(node: Node) -> dict[str, Any]:
 def take_the_place(new: Node, old: Node) -> None:
     new.meta = metadata_of(old)
     old.replace_all_uses_with(new)
+
+
+def erase_back_to(node: Node, inputs: Sequence[Node]) -> None:
+    """Erases a node that nothing reads, and those between it and `inputs` that only it read."""
+    if not (node.users or node in inputs or node.is_impure()):
+        sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            erase_back_to(source, inputs)

@@ -31,7 +31,7 @@ from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.lowering.fallback import guarded
 from inductor_ext.problem.dtypes import HALVES
 
-from ._nodes import as_lowering, take_the_place
+from ._nodes import as_lowering, erase_back_to, take_the_place
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -211,16 +211,7 @@ def _combine(match: Match, *_: Any, **__: Any) -> None:
     if region_tuner.choose(region):
         with match.graph.inserting_before(total):
             take_the_place(match.graph.call_function(_lowering(form, total.meta["val"]), (*inputs,)), total)
-        _erase(total, inputs)
-
-
-def _erase(node: Node, inputs: Sequence[Node]) -> None:
-    """Erases a node that nothing reads, and those between it and `inputs` that only it read."""
-    if not (node.users or node in inputs or node.is_impure()):
-        sources = node.all_input_nodes
-        node.graph.erase_node(node)
-        for source in sources:
-            _erase(source, inputs)
+        erase_back_to(total, inputs)
 
 
 GRAPH_REWRITES = [(CallFunctionVarArgs(aten.sum.dim_IntList), _applies, _combine)]
