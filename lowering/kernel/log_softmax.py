@@ -43,6 +43,7 @@ def _lower(stock: Callable[..., Any], x: ir.TensorBox, dim: int) -> Any:
     if (
         node.target is _STATISTICS
         and _target.may_rewrite(NAME, x.get_device())
+        and _target.may_approximate(NAME, x.get_device())
         and x.get_dtype() == torch.float32
         and dim % len(size) == len(size) - 1
         and _width(size[-1])
@@ -110,7 +111,9 @@ def _region(node: Node, product: torch.Tensor) -> Region:
 def _exp_below(x: Any, maximum: Any) -> Any:
     """exp(x - maximum), which is 0 where both are minus infinity, as in a block of masked words."""
     lowest, zero = (ops.constant(value, torch.float32) for value in (-math.inf, 0))
-    return ops.exp(ops.sub(x, ops.where(ops.eq(maximum, lowest), zero, maximum)))
+    below = ops.sub(x, ops.where(ops.eq(maximum, lowest), zero, maximum))
+    # A quarter of the instructions. The product's rounding error is large only in terms that are tiny.
+    return ops.exp2(ops.mul(below, ops.constant(math.log2(math.e), torch.float32)))
 
 
 def _by_blocks(x: ir.TensorBox) -> tuple[ir.TensorBox, ir.TensorBox]:

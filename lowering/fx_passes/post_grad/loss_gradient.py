@@ -4,8 +4,14 @@ before:  g = f(columns == label); g - softmax * g.sum(1), with a loop over each 
 after:   g - softmax * (f(True) + (width - 1) * f(False)), which is pointwise
 
 With label smoothing, stock also stores `g` in float32 between its two loops.
+
+Beside the products the GPU's clock is low, and that kernel is bound by its instructions. So it compares
+labels in 32 bits, and for a result of 16 bits it takes the hardware's exponential.
 """
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +24,7 @@ from inductor_ext import _target
 from inductor_ext._sizes import at_the_first_call
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.region import Candidate, Region
+from inductor_ext.problem.dtypes import HALVES
 
 from .attention import subgraph
 
@@ -102,19 +109,49 @@ def _race(total: Node, mask: Node, labels: Node) -> None:
     shapes = examples[0].fake_mode.shape_env
     sizes = {symbol: shapes.backed_var_to_val.get(symbol) for symbol in free_symbols(examples)}
     stock, text = subgraph.function(inputs, [end], sizes), subgraph.text(inputs, [end])
-    added = _closed_form(total, mask, labels)
-    total.replace_all_uses_with(added[-1])
+    edit = _Edit()
+    changes = {total: _closed_form(edit, total, mask, labels), mask: _in_32_bits(edit, mask)}
+    if end.meta["val"].dtype in HALVES and _target.may_approximate(NAME, end.meta["val"].device):
+        exponentials = (it for it in subgraph.between(inputs, [end]) if it.target is aten.exp.default)
+        changes |= {it: _by_exp2(edit, it) for it in exponentials if len(it.users) == 1}
+    for old, new in changes.items():
+        old.replace_all_uses_with(new)
     kept = False
     try:
         ours = Candidate(NAME, subgraph.function(inputs, [end], sizes))
-        region = Region(total, examples, stock, [ours], text, prepare=_keep_in_range, needs_timing=True)
-        has_each_row = statically_known_true(added[-1].meta["val"].numel() == total.meta["val"].numel())
+        arguments = text, len(changes)
+        region = Region(total, examples, stock, [ours], arguments, prepare=_keep_in_range, needs_timing=True)
+        has_each_row = statically_known_true(changes[total].meta["val"].numel() == total.meta["val"].numel())
         kept = has_each_row and bool(region_tuner.choose(region))
     finally:
-        if not kept:
-            added[-1].replace_all_uses_with(total)
-        for node in [total] if kept else reversed(added):
+        for old, new in () if kept else changes.items():
+            new.replace_all_uses_with(old)
+        for node in changes if kept else reversed(edit.added):
             total.graph.erase_node(node)
+
+
+@dataclasses.dataclass
+class _Edit:
+    added: list[Node] = dataclasses.field(default_factory=list)
+
+    def add(self, before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with before.graph.inserting_before(before), before.meta["val"].fake_mode:
+            node = before.graph.call_function(target, args, kwargs)
+            values, named = map_arg((args, kwargs), lambda it: it.meta["val"])
+            node.meta = {"val": target(*values, **named), "stack_trace": before.meta.get("stack_trace")}
+        self.added.append(node)
+        return node
+
+
+def _in_32_bits(edit: _Edit, mask: Node) -> Node:
+    add, width = functools.partial(edit.add, mask), int(mask.meta["val"].shape[1])
+    labels = add(aten.clamp_max.default, add(aten.clamp_min.default, mask.args[0], -1), width)
+    narrow = (add(prims.convert_element_type.default, it, torch.int32) for it in (labels, mask.args[1]))
+    return add(aten.eq.Tensor, *narrow)
+
+
+def _by_exp2(edit: _Edit, exp: Node) -> Node:
+    return edit.add(exp, aten.exp2.default, edit.add(exp, aten.mul.Tensor, exp.args[0], math.log2(math.e)))
 
 
 def _inputs(end: Node, total: Node) -> list[Node]:
@@ -139,18 +176,9 @@ def _keep_in_range(*inputs: torch.Tensor) -> None:
             x.abs_().add_(1)
 
 
-def _closed_form(total: Node, mask: Node, labels: Node) -> list[Node]:
-    """Adds nodes before `total`, of which the last has its value."""
-    terms, added = total.args[0], list[Node]()
+def _closed_form(edit: _Edit, total: Node, mask: Node, labels: Node) -> Node:
+    terms, add = total.args[0], functools.partial(edit.add, total)
     example = terms.meta["val"]
-
-    def add(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        with total.graph.inserting_before(total), example.fake_mode:
-            node = total.graph.call_function(target, args, kwargs)
-            values, named = map_arg((args, kwargs), lambda it: it.meta["val"])
-            node.meta = {"val": target(*values, **named), "stack_trace": total.meta.get("stack_trace")}
-        added.append(node)
-        return node
 
     def where_the_mask_is(value: bool) -> Node:
         copies = {mask: add(aten.full.default, [1, 1], value, dtype=torch.bool, device=example.device)}
@@ -170,5 +198,4 @@ def _closed_form(total: Node, mask: Node, labels: Node) -> list[Node]:
         aten.add.Tensor, add(aten.where.self, inside, hit, miss), add(aten.mul.Tensor, miss, width - 1)
     )
     # Stored, as stock's are. With their loads inlined, Inductor would store the gradient in float32.
-    add(inductor_prims.force_stride_order, sums, (1, 1))
-    return added
+    return add(inductor_prims.force_stride_order, sums, (1, 1))

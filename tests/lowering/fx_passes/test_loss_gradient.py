@@ -73,3 +73,24 @@ def test_rows_that_all_have_one_label():
     args = torch.tensor([[3]], device=DEVICE), quarters(1, 1, dtype=f32)
     with forced():
         torch.testing.assert_close(torch.compile(fn)(*args), fn(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, f32])
+def test_only_a_result_of_16_bits_takes_the_hardwares_exponential(dtype):
+    logits = quarters(ROWS, WORDS, dtype=dtype) * 8
+    with forced():
+        got, (_, code) = run_and_get_code(gradient, torch.compile(smoothed), logits)
+    assert ("exp2(" in code, ".exp(" in code) == (dtype != f32, dtype == f32)
+    assert_within_contract(lambda x: gradient(smoothed, x), [logits], got)
+
+
+def test_a_label_beyond_32_bits_is_no_columns():
+    def fn(labels, scale):
+        is_hit = labels == torch.arange(WORDS, device=DEVICE).view(1, WORDS)
+        terms = torch.where(is_hit, scale, 0.5)
+        return terms - terms.sum(1, keepdim=True)
+
+    args = torch.tensor([[3], [3 + 2**32], [3 - 2**32]], device=DEVICE), quarters(3, 1, dtype=f32) + 2
+    with forced(), rewrites() as made:
+        torch.testing.assert_close(torch.compile(fn)(*args), fn(*args))
+    assert loss_gradient.NAME in [row.winner for row in made]
