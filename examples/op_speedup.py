@@ -8,6 +8,8 @@ An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
   conv           INPUT,WEIGHT[,STRIDE], such as 64x3x224x224,64x3x7x7,2. The groups follow from the two
                  shapes. Padded to keep the size, unless the stride is the filter's side.
   digamma, copy  a count of elements
+  pool           NxCxHxW: a 3x3 max pool of stride 2, forward and backward
+  normed         MxNxK: a LayerNorm, an MLP from K to N and back with the steps between, and a residual
   gated          MxNxK: a gated MLP from K to N and back, with the steps on its gate
   chain          LxMxNxK: L linear layers, from K to N and back by turns, with the steps after each
   fp8, int8      MxNxK: a linear layer with a scale for each row of both operands. exactfp8 has no fast_accum.
@@ -19,7 +21,7 @@ An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
 
 Channels are last; plainconv has them first.
 A STEP is relu, gelu, silu, hardshrink or digamma; after a conv also bn (batch norm), scale (and shift, for
-each channel) or add (a residual).
+each channel), add (a residual), pool (as above), norm (group norm) or toN (a 1x1 convolution to N channels).
 
   python examples/op_speedup.py activations depthwise
   python examples/op_speedup.py linear+gelu:4096x3072x768 conv+bn+relu:32x64x56x56,64x64x3x3:float16
@@ -63,6 +65,13 @@ SUITES = {
     "depthwise": """conv+scale+relu:64x32x112x112,32x1x3x3 conv+scale+relu:64x144x56x56,144x1x3x3
         conv+scale+relu:64x384x14x14,384x1x3x3 conv+scale+relu:64x96x56x56,96x1x7x7
         conv+scale+relu:64x384x14x14,384x1x7x7""",
+    "layers": """conv+bn+relu+to16:64x32x112x112,32x1x3x3 conv+bn+relu+to24:64x96x112x112,96x1x3x3,2
+        conv+bn+relu+to24+add:64x144x56x56,144x1x3x3 conv+bn+relu+to32+add:64x192x28x28,192x1x3x3
+        conv+bn+relu+to64+add:64x384x14x14,384x1x3x3 conv+bn+silu+to48+add:64x48x56x56,192x48x3x3
+        conv+bn+relu+to256+add+relu:64x64x56x56,64x64x3x3 conv+bn+silu+to64:16x32x320x320,64x32x3x3,2
+        conv+bn+relu+pool:64x3x224x224,64x3x7x7,2 conv+norm+silu+to8:1x128x1024x1024,128x128x3x3
+        conv+add+norm+silu+to8:1x512x256x256,512x512x3x3 normed+gelu:200704x384x96 normed+gelu:50176x768x192
+        pool:64x64x112x112""",
     "convs": """conv:8x320x64x64,320x320x3x3 conv+bn+relu:1x512x7x7,512x512x3x3
         conv:64x3x224x224,768x3x16x16,16 conv:64x3x224x224,96x3x4x4,4
         conv+bn+relu:64x128x56x56,128x4x3x3 conv+bn+relu:32x336x14x14,336x24x3x3

@@ -24,6 +24,16 @@ def gated(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> Wo
     return Workload(spec, fn, (normal(m, k),), weights, 6 * m * n * k)
 
 
+def normed(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> Workload:
+    m, n, k = sizes
+
+    def fn(x: Tensor, residual: Tensor, scale: Tensor, shift: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return residual + F.linear(finish(F.linear(F.layer_norm(x, (k,), scale, shift), up)), down)
+
+    weights = normal(k), normal(k), normal(n, k, spread=k**-0.5), normal(k, n, spread=n**-0.5)
+    return Workload(spec, fn, (normal(m, k), normal(m, k)), weights, 4 * m * n * k)
+
+
 def chain(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> Workload:
     count, m, n, k = sizes
     widths = itertools.islice(itertools.cycle([k, n]), count + 1)
@@ -133,6 +143,7 @@ def head(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> Wor
 #: By name, the count of sizes and the function that makes it.
 LAYERS: dict[str, tuple[int, Callable[..., Workload]]] = {
     "gated": (3, gated),
+    "normed": (3, normed),
     "chain": (4, chain),
     "fp8": (3, functools.partial(eight_bit, torch.float8_e4m3fn, True)),
     "exactfp8": (3, functools.partial(eight_bit, torch.float8_e4m3fn, False)),

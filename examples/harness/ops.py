@@ -18,8 +18,9 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "hardshrink": F.hardshrink,
     "digamma": torch.digamma,
 }
-_AFTER_CONV = ("bn", "scale", "add")
-_RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1} | {op: n for op, (n, _) in LAYERS.items()}
+_AFTER_CONV = ("bn", "scale", "add", "pool", "norm", "toN")
+_RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1, "pool": 4}
+_RANKS |= {op: n for op, (n, _) in LAYERS.items()}
 _SHAPE = r"[1-9]\d*(?:x[1-9]\d*)*"
 _SPEC = re.compile(
     rf"(?P<op>{'|'.join(_RANKS)}|(?:plain)?conv)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
@@ -36,7 +37,7 @@ def workload(spec: str, device: str = "cuda") -> Workload:
     op, steps = match["op"], match["steps"].split("+")[1:]
     shapes = [[int(size) for size in shape.split("x")] for shape in match["sizes"].split(",")]
     known = [*_ACTIVATIONS, *(_AFTER_CONV if op.endswith("conv") else ())]
-    if not set(steps) <= set(known):
+    if not {re.sub(r"^to[1-9]\d*$", "toN", step) for step in steps} <= set(known) or "toN" in steps:
         raise ValueError(f"the epilogue of {op} must be made of {', '.join(known)}")
     torch.manual_seed(0)
 
@@ -56,6 +57,10 @@ def workload(spec: str, device: str = "cuda") -> Workload:
         raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
     if op in LAYERS:
         return LAYERS[op][1](spec, shapes[0], normal, finish)
+    if op == "pool":
+        x = laid_out(*shapes[0])
+        backward = functools.partial(_gradient, laid_out(*_pool(x).shape))
+        return Workload(spec, _pool, (x,), backward=backward, reference=functools.partial(backward, _pool))
     if _RANKS[op] == 1:
         alone = torch.digamma if op == "digamma" else torch.neg  # a clone would compile to nothing
         return Workload(spec, lambda x: finish(alone(x)), (normal(*shapes[0], spread=4),))
@@ -67,6 +72,16 @@ def workload(spec: str, device: str = "cuda") -> Workload:
     return Workload(
         spec, lambda *args: finish(product(*args)), (normal(*batch, m, k),), tuple(weights), flops
     )
+
+
+def _pool(x: torch.Tensor) -> torch.Tensor:
+    return F.max_pool2d(x, 3, 2, 1)
+
+
+@torch.enable_grad()
+def _gradient(incoming: torch.Tensor, fn: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(fn(x), x, incoming.to(x.dtype))[0]
 
 
 def _conv(
@@ -83,19 +98,30 @@ def _conv(
     convolve = (F.conv1d, F.conv2d, F.conv3d)[len(taps) - 1]
 
     def block(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        *residual, weight, mean, variance, scale, shift = others
-        y = convolve(x, weight, None, stride, padding, 1, groups)
+        *given, weight, mean, variance, scale, shift = others
+        y, extra = convolve(x, weight, None, stride, padding, 1, groups), iter(given)
+        plain = _ACTIVATIONS | {"pool": _pool, "norm": lambda y: F.group_norm(y, math.gcd(32, y.shape[1]))}
         for step in steps:
             if step == "bn":
                 y = F.batch_norm(y, mean, variance, scale, shift)
             elif step == "scale":
                 y = y * scale.view(-1, *[1] * len(taps)) + shift.view(-1, *[1] * len(taps))
+            elif step in plain:
+                y = plain[step](y)
             else:
-                y = y + residual[0] if step == "add" else _ACTIVATIONS[step](y)
+                y = y + next(extra) if step == "add" else convolve(y, next(extra))
         return y
 
-    result, depth = (size[0], filters[0], *sides), math.prod(filters[1:])
-    inputs = [laid_out(*size), *([laid_out(*result)] if "add" in steps else [])]
+    result, depth = [size[0], filters[0], *sides], math.prod(filters[1:])
+    inputs, products = [laid_out(*size)], math.prod(result) * depth
+    for step in steps:
+        if step == "add":
+            inputs.append(laid_out(*result))
+        elif step == "pool":
+            result[2:] = [(side + 1) // 2 for side in result[2:]]
+        elif step.startswith("to"):
+            inputs.append(laid_out(int(step[2:]), result[1], *[1] * len(taps), spread=result[1] ** -0.5))
+            products, result[1] = products + math.prod(result) * int(step[2:]), int(step[2:])
     mean, deviation, scale, shift = (normal(filters[0]) for _ in range(4))
     weights = laid_out(*filters, spread=depth**-0.5), mean, deviation.abs() + 0.5, scale, shift
-    return Workload(spec, block, tuple(inputs), weights, 2 * math.prod(result) * depth)
+    return Workload(spec, block, tuple(inputs), weights, 2 * products)
