@@ -15,6 +15,7 @@ An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
   fp8, int8      MxNxK: a linear layer with a scale for each row of both operands. exactfp8 has no fast_accum.
   int8weights    MxNxK
   experts        GxMxNxK: _grouped_mm, with M rows in G uneven groups
+  routed         GxCxMxNxK: the same for M tokens, each gathered for C of the G experts
   chosen         GxCxMxNxK: each of M tokens by the weights of C of G experts, as in decoding
   head           MxNxK: the logits of M tokens over N words and their cross-entropy, forward and backward.
                  Its three products alone are a further side.
@@ -57,7 +58,7 @@ SUITES = {
         fp8+gelu:16384x3072x768 exactfp8+gelu:16384x3072x768 int8+gelu:16384x3072x768 int8weights:16x8192x8192
         mm:16x8192x8192 experts+silu:8x16384x4096x2048""",
     "language": """head:4096x128256x2048 chosen:64x8x1x1536x2048 chosen:64x8x1x2048x768
-        chosen:64x8x16x1536x2048""",
+        chosen:64x8x16x1536x2048 routed+silu:64x8x4096x1536x2048""",
     "dense": """conv+scale+relu:64x64x56x56,64x64x3x3 conv+scale+relu:64x128x28x28,128x128x3x3
         conv+scale+relu:64x256x14x14,256x256x3x3 conv+scale+relu:64x512x7x7,512x512x3x3
         conv+scale+add+relu:64x64x56x56,256x64x1x1 conv+scale+add+relu:64x256x14x14,1024x256x1x1

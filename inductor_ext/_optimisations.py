@@ -15,6 +15,7 @@ FUSIONS = (
         "shared_input",
         "back_to_back",
         "conv_pair",
+        "gather",
         "stem_pool",
         "column_reduction",
         "image_mean",

@@ -93,6 +93,19 @@ def experts(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> 
     return Workload(spec, fn, (normal(m, k), ends), (weights,), 2 * m * n * k, reference)
 
 
+def routed(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> Workload:
+    count, picks, m, n, k = sizes
+    product = experts(spec, (count, picks * m, n, k), normal, finish)
+
+    def gathering(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, order, *others: fn(x[order // picks], *others)
+
+    assert product.reference
+    inputs = (x := normal(m, k)), torch.randperm(picks * m, device=x.device), product.inputs[1]
+    fn, reference = gathering(product.fn), gathering(product.reference)
+    return Workload(spec, fn, inputs, product.weights, product.flops, reference)
+
+
 def chosen(spec: str, sizes: Sequence[int], normal: Normal, finish: Finish) -> Workload:
     count, picks, m, n, k = sizes
 
@@ -150,6 +163,7 @@ LAYERS: dict[str, tuple[int, Callable[..., Workload]]] = {
     "int8": (3, functools.partial(eight_bit, torch.int8, True)),
     "int8weights": (3, int8_weights),
     "experts": (4, experts),
+    "routed": (5, routed),
     "chosen": (5, chosen),
     "head": (3, head),
 }

@@ -7,6 +7,7 @@ import sympy
 
 from .device import Device
 from .epilogue import Epilogue
+from .gather import Gather
 from .matrix import Matrix
 from .partial_sums import ColumnSum
 from .prologue import Prologue
@@ -59,6 +60,10 @@ class Problem(Protocol):
     @property
     def offsets(self) -> Tensor | None:
         """The row at which each group ends, if groups of rows have their own weights."""
+
+    @property
+    def gather(self) -> Gather | None:
+        """Where the rows of the first operand come from, if that is in no buffer."""
 
     @property
     def operand_sum(self) -> ColumnSum | None:

@@ -14,6 +14,7 @@ from inductor_ext._failure import Unsupported
 from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.epilogue import Epilogue
+from inductor_ext.problem.gather import Gather
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.partial_sums import ColumnSum
 from inductor_ext.problem.tensor import Tensor
@@ -49,6 +50,7 @@ class GemmProblem(abc.ABC):
     prologue: "Prologue | None" = None
     offsets: Tensor | None = None
     operand_sum: ColumnSum | None = None
+    gather: Gather | None = None
 
     @property
     @abc.abstractmethod

@@ -33,6 +33,7 @@ NAME = "pingpong"
 _BARRIERS = 2048  # bytes of shared memory, with the room in which descriptors are built
 _LONGEST_UNROLLED = 2560  # instructions for each thread. A longer epilogue spills, and is slow to build.
 _REGISTERS = {2: 240, 3: 160}  # for each thread, by the number of consumer warpgroups
+_GATHERING_WARPS = 2  # with the weights' warp, they must fit into one warpgroup
 
 #: (tile, consumer warpgroups, form, share of the peak rate)
 Tiles = Sequence[tuple[Tile, int, str, float]]
@@ -131,6 +132,9 @@ def _config(
         return None
     counts = {"PIECE_N": piece, "CONSUMERS": consumers, "M64_TILES": m64_tiles, "STAGES": stages}
     counts |= {"TAPS": tile.taps, "A_BLOCKS": tile.m // 64 + tile.taps - 1} if tile.taps > 1 else {}
+    counts |= {"GATHERING_WARPS": _GATHERING_WARPS} if problem.gather else {}
+    # Finding a tile's group takes the loading warps more registers, and so does holding gathered rows.
+    more_to_load = 32 if problem.gather else 16 if problem.offsets else 0
     sms = device.sms // ctas * ctas
     if epilogue.sums:
         sms, slots = _slots(problem, tile, consumers, cooperative)
@@ -169,9 +173,8 @@ def _config(
             "early_columns": early_columns,
             "stacked": tile.stacked,
             "parts": parts,
-            # Finding a tile's group takes the loading warps more registers.
-            "registers": _REGISTERS[consumers] - (8 if problem.offsets else 0),
-            "loader_registers": 40 if problem.offsets else 24,
+            "registers": _REGISTERS[consumers] - more_to_load // 2,
+            "loader_registers": 24 + more_to_load,
         },
         gluon=True,
         masks={"rows": "row_exists"} if problem.offsets else {},

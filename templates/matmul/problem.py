@@ -31,12 +31,13 @@ class Problem(GemmProblem):
         products = [self, self.second] if self.second else [self]
         kinds: dict[str, list[Tensor]] = {
             "Bias": [piece for p in products if p.bias for _, piece in p.bias.pieces],
-            "A": [] if self.prologue else [self.a],
+            "A": [] if self.prologue or self.gather else [self.a],
             "B": [piece for p in products for _, piece in p.b.pieces],
             "Scale": [piece for p in products for scale in p.scales for _, piece in scale.pieces],
             "Offsets": [self.offsets] if self.offsets else [],
         }
-        return {f"{kind}{i or ''}": operand for kind in kinds for i, operand in enumerate(kinds[kind])}
+        named = {f"{kind}{i or ''}": operand for kind in kinds for i, operand in enumerate(kinds[kind])}
+        return {**named, **self.gather.inputs} if self.gather else named
 
     @property
     def dtype(self) -> torch.dtype:

@@ -38,7 +38,7 @@ class TwoProducts:
     second: Problem
     """A plain matmul with a static K. In float32 it is exact, even if TF32 is allowed."""
 
-    prologue = offsets = operand_sum = computable = None
+    prologue = offsets = operand_sum = gather = computable = None
     tf32 = False
 
     @property

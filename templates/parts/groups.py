@@ -42,3 +42,16 @@ def locate(top: tl.tensor, table: tl.tuple, group: tl.tensor, GROUPS: tl.constex
     shift = tl.where(found < GROUPS, tl.sum(tl.where(group == found, shifts, 0), 0), last_shift)
     end = tl.where(found < GROUPS, tl.sum(tl.where(group == found, ends, 0), 0), m)
     return tl.minimum(found, GROUPS - 1), top + shift, end
+
+
+@triton.jit
+def picked_rows(picks: tl.tensor, exists: tl.tensor, DIVISOR: tl.constexpr, count: int) -> tl.tensor:
+    """The row of `count` that each of `picks // DIVISOR` stands for, or -1 where it has none.
+
+    One that is out of range stops the kernel, as it does stock's.
+    """
+    rows = tl.where(picks < 0, picks - (DIVISOR - 1), picks) // DIVISOR
+    rows = tl.where(rows < 0, rows + count, rows)
+    inside = (rows >= 0) & (rows < count)
+    tl.inline_asm_elementwise(_FAULT_IF, "=r,r", [(exists & ~inside).to(tl.int32)], tl.int32, False, 1)
+    return tl.where(exists & inside, rows, -1)

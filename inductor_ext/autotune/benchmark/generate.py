@@ -110,6 +110,9 @@ def blocks(group: FusionGroup, *requests: BenchmarkRequest) -> dict[str, Block]:
         name: Block(at.storage_size(), at.dtype, str(at.device), rising.get(name))
         for name, at in layouts.items()
     }
+    if gather := group.problem.gather:
+        picks = real_name(gather.picks.buffer)
+        found[picks] = dataclasses.replace(found[picks], below=gather.source.size[1] * gather.divisor)
     reused = {
         name for request in requests for kernel in request.kernels for name in kernel.overwrites.values()
     }

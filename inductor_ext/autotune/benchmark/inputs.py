@@ -23,6 +23,8 @@ class Block:
     device: str
     rises_to: sympy.Expr | None = None
     """If it holds the row offsets of a grouped matmul, the value of the last."""
+    below: sympy.Expr | None = None
+    """If it holds the indices of a gather, their limit."""
     start: int = 0
     """How many elements of the buffer lie before the block. Nothing touches them."""
 
@@ -56,6 +58,8 @@ class Buffers(dict[str, torch.Tensor]):
         if block.rises_to is not None:
             ends = torch.rand(length, generator=generator, device=block.device).double().add_(0.5).cumsum(0)
             memory = (ends / ends[-1] * hint(block.rises_to)).round()
+        elif block.below is not None:
+            memory = torch.randint(hint(block.below), (length,), generator=generator, device=block.device)
         elif block.dtype.is_floating_point or block.dtype == torch.int8:
             dtype = block.dtype if block.dtype in FLOATS else torch.float16
             memory = torch.full((length,), math.nan, dtype=dtype, device=block.device)
