@@ -43,12 +43,12 @@ def _lower(stock: Callable[..., Any], x: ir.TensorBox, dim: int) -> Any:
     if (
         node.target is _STATISTICS
         and _target.may_rewrite(NAME, x.get_device())
-        and _target.may_approximate(NAME, x.get_device())
         and x.get_dtype() == torch.float32
         and dim % len(size) == len(size) - 1
         and _width(size[-1])
         and (product := _product(node.args[0], int(size[-1]))) is not None
         and _is_only_gathered(node, product)
+        and _target.may_approximate(NAME, x.get_device())
         and region_tuner.choose(_region(node, product))
     ):
         return _by_blocks(x)

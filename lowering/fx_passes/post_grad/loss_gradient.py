@@ -110,7 +110,7 @@ def _race(total: Node, mask: Node, labels: Node) -> None:
     sizes = {symbol: shapes.backed_var_to_val.get(symbol) for symbol in free_symbols(examples)}
     stock, text = subgraph.function(inputs, [end], sizes), subgraph.text(inputs, [end])
     edit = _Edit()
-    changes = {total: _closed_form(edit, total, mask, labels), mask: _in_32_bits(edit, mask)}
+    changes = {total: _closed_form(edit, total, mask, labels), mask: _in_32_bits(edit, mask, labels)}
     if end.meta["val"].dtype in HALVES and _target.may_approximate(NAME, end.meta["val"].device):
         exponentials = (it for it in subgraph.between(inputs, [end]) if it.target is aten.exp.default)
         changes |= {it: _by_exp2(edit, it) for it in exponentials if len(it.users) == 1}
@@ -143,11 +143,15 @@ class _Edit:
         return node
 
 
-def _in_32_bits(edit: _Edit, mask: Node) -> Node:
-    add, width = functools.partial(edit.add, mask), int(mask.meta["val"].shape[1])
-    labels = add(aten.clamp_max.default, add(aten.clamp_min.default, mask.args[0], -1), width)
-    narrow = (add(prims.convert_element_type.default, it, torch.int32) for it in (labels, mask.args[1]))
-    return add(aten.eq.Tensor, *narrow)
+def _in_32_bits(edit: _Edit, mask: Node, labels: Node) -> Node:
+    add, (expanded, columns) = functools.partial(edit.add, mask), mask.args
+    labels = add(aten.clamp_max.default, add(aten.clamp_min.default, labels, -1), columns.args[1][1])
+    labels, columns = (add(prims.convert_element_type.default, it, torch.int32) for it in (labels, columns))
+    # Stored. With more code inlined, Inductor would not write the gradient in place of the logits.
+    labels = add(inductor_prims.force_stride_order, labels, (1, 1))
+    if expanded.target is aten.expand.default:
+        labels = add(aten.expand.default, labels, expanded.args[1])
+    return add(aten.eq.Tensor, labels, columns)
 
 
 def _by_exp2(edit: _Edit, exp: Node) -> Node:

@@ -94,3 +94,12 @@ def test_a_label_beyond_32_bits_is_no_columns():
     with forced(), rewrites() as made:
         torch.testing.assert_close(torch.compile(fn)(*args), fn(*args))
     assert loss_gradient.NAME in [row.winner for row in made]
+
+
+def test_the_gradient_takes_the_place_of_the_logits():
+    x, w = (quarters(rows, 16).requires_grad_() for rows in (ROWS, WORDS))
+    loss = torch.compile(lambda labels: F.cross_entropy(F.linear(x, w).float(), labels))
+    with forced("no kernel"), rewrites() as made:
+        _, (_, code) = run_and_get_code(lambda: loss(torch.arange(ROWS, device=DEVICE)).backward())
+    assert loss_gradient.NAME in [row.winner for row in made]
+    assert f"empty_strided_{DEVICE}(({ROWS}, {WORDS})" not in code
