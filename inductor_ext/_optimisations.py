@@ -16,7 +16,6 @@ FUSIONS = (
         "back_to_back",
         "conv_pair",
         "gather",
-        "stem_pool",
         "column_reduction",
         "image_mean",
         "norm_moments",

@@ -26,7 +26,6 @@ from .layout import (
     pooling,
     realize,
     separable_pool,
-    stem_pool,
     strided_reads,
     transposed_norm,
     upsample,
@@ -49,7 +48,6 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **pooling.LOWERINGS,
     **realize.LOWERINGS,
     **separable_pool.LOWERINGS,
-    **stem_pool.LOWERINGS,  # after those, one of which it wraps
     **shrink.LOWERINGS,
     **special.LOWERINGS,
     **strided_reads.LOWERINGS,

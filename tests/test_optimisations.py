@@ -98,7 +98,6 @@ PROGRAMS = {
     "image_mean": (lambda x, w: F.conv2d(x, w, groups=64).relu().mean((2, 3)), X, image(64, 1, 1, 1)),
     "separable_pool": (lambda x: F.max_pool2d(x, 5, 1, 2), X),
     "max_pool_gradient": (pool_gradient, X, image(64, 64, 28, 28, dtype=torch.int8), image(64, 64, 56, 56)),
-    "stem_pool": (lambda x, w: F.max_pool2d(F.conv2d(x, w), 2), image(8, 3, 64, 64), image(64, 3, 3, 3)),
     "gather": (
         lambda x, order, w, ends: torch._grouped_mm(x[order], w.mT, ends),
         meta(512, 64, dtype=torch.bfloat16),

@@ -251,7 +251,6 @@ class WeightStationary:
     narrow_copies: float = 1.6  # these bypass L1, so each tap fetches a part of a line from L2 again
     no_copies: float = 1.2
     alone: float = 1.7  # one program to an SM
-    pooled: float = 1.1  # with a max pool inside
 
 
 @dataclasses.dataclass(frozen=True)

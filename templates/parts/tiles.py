@@ -159,12 +159,11 @@ def bfloat16_parts(x: tl.tensor) -> tuple:
 
 
 @triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """NaN if either is. Triton would widen bfloat16."""
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def row_maxima(tile: tl.tensor) -> tl.tensor:
     """A column of them. Unlike `tl.max`, it gives NaN for a row that holds one."""
-    return tl.reduce(tile, 1, larger, keep_dims=True)
+    return tl.reduce(tile, 1, _larger, keep_dims=True)

@@ -19,7 +19,6 @@ from . import (
     rotary,
     shared_input,
     split_heads,
-    stem_pool,
     strided_input,
     two_products,
 )
@@ -38,7 +37,6 @@ PATTERNS: tuple[FusionPattern, ...] = (
     shared_input,
     back_to_back,
     conv_pair,
-    stem_pool,
     column_reduction,
     image_mean,
     norm_moments,
