@@ -10,18 +10,8 @@ STRATEGIES = (
 #: What such a kernel can take in besides its epilogue. All but the first are modules of `fusion.patterns`.
 FUSIONS = (
     *("prologue", "strided_input", "dequant", "split_heads", "rotary", "norm", "head_norm", "cache_write"),
-    *(
-        "gated_mlp",
-        "shared_input",
-        "back_to_back",
-        "conv_pair",
-        "gather",
-        "column_reduction",
-        "image_mean",
-        "norm_moments",
-        "bias_grad",
-    ),
-    *("two_products", "block_reduction", "input_norm"),
+    *("gated_mlp", "gather", "shared_input", "back_to_back", "conv_pair", "column_reduction", "image_mean"),
+    *("norm_moments", "bias_grad", "two_products", "block_reduction", "input_norm"),
 )
 
 #: Other ways to compute a region of the graph. Each is timed and verified against stock's code for it.

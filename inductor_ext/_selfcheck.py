@@ -20,6 +20,10 @@ def _and_back(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return y.relu() @ weight
 
 
+def _and_1x1(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return F.conv2d(y.relu(), weight.flatten(1).T[:8, :, None, None])
+
+
 def _less_row_sums(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return y - y.sum(-1, keepdim=True, dtype=torch.float32)
 
@@ -124,6 +128,7 @@ CHECKS = (
     Check("implicit_gemm_halo", (3, 64, 9, 70), (24, 64, 3, 3)),
     Check("depthwise_nhwc", _IMAGE, (64, 1, 3, 3)),
     Check("depthwise", _IMAGE, (64, 1, 3, 3)),
+    Check("conv_pair", (3, 32, 9, 8), (32, 1, 3, 3), then=_and_1x1),
     Check("bf16x6", (2, 12, 9, 7), (24, 12, 3, 3), torch.float32),
     Check("implicit_gemm column_reduction", (7, 8, 17, 17), (24, 8, 1, 1), then=_column_sums),
     Check("depthwise_nhwc column_reduction", (7, 8, 17, 17), (8, 1, 1, 1), then=_column_sums),

@@ -105,7 +105,6 @@ PROGRAMS = {
         meta(4, 64, 64, dtype=torch.bfloat16),
         meta(4, dtype=torch.int32),
     ),
-    "conv_pair": (lambda x, w, v: F.conv2d(F.conv2d(x, w, groups=64).relu(), v), X, image(64, 1, 3, 3), W),
     "norm_moments": (
         lambda x, w: F.conv2d(F.group_norm(F.conv2d(x, w), 4), w),
         image(1, 64, 512, 512),

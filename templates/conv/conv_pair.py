@@ -19,7 +19,9 @@ from .problem import Problem
 
 NAME = "conv_pair"
 
-WIDEST = 256  # of the result: a program holds whole pixels of it
+WIDEST = (
+    64  # of the result. A program holds whole pixels of it, and with more channels two kernels are faster.
+)
 VECTOR = 8  # channels in the widest load
 
 # (rows, width of a block of the channels between, warps)
@@ -96,7 +98,8 @@ def configs(problem: ConvPair, epilogue: Epilogue) -> list[Config]:
                 warps=warps,
                 stages=stages,
                 programs=tile.count(problem),
-                cycles=cost.estimate(problem, epilogue, tile, rate=area / block, stages=1, resident=resident),
+                cycles=(gpu.conv_pair.depthwise if first.depthwise else gpu.conv_pair.dense)
+                * cost.estimate(problem, epilogue, tile, rate=area / block, stages=1, resident=resident),
             )
         )
     return found

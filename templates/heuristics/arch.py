@@ -236,6 +236,8 @@ class BackToBack:
 class ConvPair:
     load: float = 3  # instructions for each element that a depthwise convolution loads
     share: float = 0.7  # of the peak rate, for a dense one
+    depthwise: float = 1.4  # factor
+    dense: float = 1.15  # factor
 
 
 @dataclasses.dataclass(frozen=True)

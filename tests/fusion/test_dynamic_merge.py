@@ -42,7 +42,18 @@ def narrow_mlp(x, w, v):
     return F.linear(x, w).relu() @ v
 
 
+def separable(x, w, v):
+    filters = channels_last(w[:9].reshape(3, 3, 24, 1).permute(2, 3, 0, 1))
+    return F.conv2d(F.conv2d(x, filters, padding=1, groups=24).relu(), v).relu()
+
+
+def centred_mlp(x, w, v):
+    return narrow_mlp(x - x.sum(-1, keepdim=True).sign(), w, v)
+
+
 CASES = {
+    "conv_pair": (separable, images),
+    "input_norm": (centred_mlp, rows),
     "gated_mlp": (lambda x, w, v: F.linear(x, w).relu() * F.linear(x, v), rows),
     "shared_input": (lambda x, w, v: (F.linear(x, w).relu(), F.linear(x, v)), rows),
     "back_to_back": (narrow_mlp, rows),

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import re
 import types
+import warnings
 
 import torch
 
@@ -87,3 +88,11 @@ def sabotage(monkeypatch, name, old, new):
         return code.replace(old, new) if re.match(name, kernel.config.name) else code
 
     monkeypatch.setattr(TemplateKernel, "epilogue_code", edited)
+
+
+def verified(pattern, fn, *args, only=""):
+    """Whether the pattern's kernel passes the real verification. Needs the `clock` fixture."""
+    with config.patch(mode="force", _only=only), decisions() as made, warnings.catch_warnings():
+        warnings.filterwarnings("error", "inductor_ext")
+        torch.compile(fn, fullgraph=True)(*args)
+    return any(pattern in decision.optimisations for decision in made)

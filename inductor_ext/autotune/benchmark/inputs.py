@@ -1,6 +1,7 @@
 """Random tensors that stand in for a graph's buffers. The user's tensors and random state are not touched."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from collections.abc import Callable, Collection, Mapping
@@ -76,8 +77,13 @@ class Buffers(dict[str, torch.Tensor]):
         return self.setdefault(name, memory.to(block.dtype))
 
     def view(self, view: View) -> torch.Tensor:
+        return self.viewer(view)()
+
+    def viewer(self, view: View) -> Callable[[], torch.Tensor]:
+        """Gives the view of the memory that the buffer has at that time."""
         size, stride = ([hint(value) for value in values] for values in (view.size, view.stride))
-        return self[view.buffer].as_strided(size, stride, hint(view.offset) - self._blocks[view.buffer].start)
+        offset = hint(view.offset) - self._blocks[view.buffer].start
+        return functools.partial(self[view.buffer].as_strided, size, stride, offset)
 
     def argument(self, name: str) -> torch.Tensor | int:
         """What a kernel is passed for a buffer.

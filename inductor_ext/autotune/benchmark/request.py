@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -56,15 +56,24 @@ class LibraryCall:
     result: View
     allocates: bool
     """Whether the library makes the result, or takes it as `out`."""
+    follows_one_that_allocates: bool = False
+    """Whether an operand lies in memory that an earlier call makes, and so may move with each launch."""
 
     def bind(self, built: Mapping[str, Any], buffers: Buffers) -> Launch:
-        function = getattr(extern_kernels, self.function)
-        call = functools.partial(function, *map(buffers.view, self.operands), **self.options)
+        function = functools.partial(getattr(extern_kernels, self.function), **self.options)
+        if self.follows_one_that_allocates:
+            call = functools.partial(_with_new_views, function, list(map(buffers.viewer, self.operands)))
+        else:
+            call = functools.partial(function, *map(buffers.view, self.operands))
         if not self.allocates:
             return functools.partial(call, out=buffers.view(self.result))
         # The last result is freed first, so that the next gets the same memory.
         memory = buffers[self.result.buffer]
         return lambda: memory.set_().set_(call().untyped_storage())
+
+
+def _with_new_views(function: Callable[..., Any], viewers: Iterable[Callable[[], Any]], **out: Any) -> Any:
+    return function(*(view() for view in viewers), **out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +85,7 @@ class BenchmarkRequest:
     def of(name: str, steps: Iterable[Kernel | LibraryCall]) -> "BenchmarkRequest":
         """Makes a request of the steps. Where one works in place, later ones read its result from there."""
         homes: dict[str, str] = {}
+        made: set[str] = set()
         moved: list[Kernel | LibraryCall] = []
         for step in steps:
             if isinstance(step, Kernel):
@@ -84,8 +94,12 @@ class BenchmarkRequest:
                     dataclasses.replace(step, overwrites={n: homes[n] for n in step.tensors if n in homes})
                 )
             else:
-                views = (dataclasses.replace(v, buffer=homes.get(v.buffer, v.buffer)) for v in step.operands)
-                moved.append(dataclasses.replace(step, operands=tuple(views)))
+                views = [dataclasses.replace(v, buffer=homes.get(v.buffer, v.buffer)) for v in step.operands]
+                follows = any(view.buffer in made for view in views)
+                moved.append(
+                    dataclasses.replace(step, operands=(*views,), follows_one_that_allocates=follows)
+                )
+                made |= {step.result.buffer} if step.allocates else set()
         return BenchmarkRequest(name, tuple(moved))
 
     @property
@@ -112,3 +126,6 @@ class BenchmarkRequest:
     def home(self, name: str) -> str:
         """The buffer in whose memory the output `name` ends up."""
         return next((kernel.overwrites[name] for kernel in self.kernels if name in kernel.overwrites), name)
+
+    def at_home(self, output: View) -> View:
+        return dataclasses.replace(output, buffer=self.home(output.buffer))

@@ -96,8 +96,7 @@ class Check:
         # A kernel that overlaps counts on another between it and the making of its weights.
         torch.zeros(1, device=next(iter(self.blocks.values())).device)
         launch()
-        homes = (dataclasses.replace(view, buffer=request.home(view.buffer)) for view in self.results)
-        return [_sample(buffers.view(home)) for home in homes]
+        return [_sample(buffers.view(request.at_home(view))) for view in self.results]
 
     def _agrees_on_exact_sums(self, built: Mapping[str, Any]) -> bool:
         """Whether every element agrees on inputs with exact sums, up to the roundings after those sums."""
@@ -106,12 +105,12 @@ class Check:
         ours, stock = self.ours.bind(built, got), self.stock.bind(built, wanted)
         stock()
         ours()  # last, since a kernel that overlaps counts on one between it and the making of its weights
-        for result in self.results:
-            at_home = dataclasses.replace(result, buffer=self.stock.home(result.buffer))
-            if not _close(got.view(result), wanted.view(at_home), self.dtype):
-                return False
-        return all(
-            _equal_in_total(list(map(got.view, views)), list(map(wanted.view, views)), self.dtype)
+
+        def of_stock(view: View) -> torch.Tensor:
+            return wanted.view(self.stock.at_home(view))
+
+        return all(_close(got.view(view), of_stock(view), self.dtype) for view in self.results) and all(
+            _equal_in_total(list(map(got.view, views)), list(map(of_stock, views)), self.dtype)
             for views in self.sums
         )
 

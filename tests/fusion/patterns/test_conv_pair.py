@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import offline
+from helpers.clock import verified
 from helpers.convolutions import Conv, channels_last, picking
 from helpers.dynamic import at_each_size
 from helpers.support import (
@@ -124,3 +125,11 @@ def test_at_full_size_it_is_one_kernel_without_spills(first):
     assert launches(code) == ["template"]
     (build,) = offline.build_all("sm_90", kernel_sources(code))
     assert (build["spilled"], build["warnings"]) == (0, [])
+
+
+@pytest.mark.parametrize("first", [DEPTHWISE, DENSE], ids=["depthwise", "dense"])
+def test_it_passes_verification(clock, first):
+    """Stock's second call reads memory that its first call makes."""
+    assert verified(
+        "conv_pair", block(first), *operands(first), only="(conv_pair|implicit_gemm) 64x|depthwise "
+    )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import offline
+from helpers.clock import verified
 from helpers.support import (
     DEVICE,
     NAN,
@@ -142,3 +143,7 @@ def test_at_full_size_pingpong_builds_without_spills():
     assert launches(code) == ["template"] and "gather" in made[-1].winner
     (build,) = offline.build_all("sm_90", kernel_sources(code))
     assert build["spilled"] <= offline.SPILL_LIMIT and not build["warnings"]
+
+
+def test_it_passes_verification(clock):
+    assert verified("gather", layer(GATHERS["as in transformers"]), *operands(), only="tensor_core 64x")

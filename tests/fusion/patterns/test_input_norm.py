@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import offline
 from helpers import transformers_parts as parts
+from helpers.clock import verified
 from helpers.dynamic import at_each_size
 from helpers.support import (
     assert_within_contract,
@@ -162,3 +163,7 @@ def test_a_normed_mlp_at_full_size_is_one_kernel_without_spills():
     assert launches(code) == ["template"]
     (build,) = offline.build_all("sm_90", kernel_sources(code))
     assert (build["spilled"], build["warnings"]) == (0, [])
+
+
+def test_a_normed_mlp_passes_verification(clock):
+    assert verified("input_norm", normed_mlp, *mlp_operands(70, 96), only="(back_to_back|tensor_core) 64x")

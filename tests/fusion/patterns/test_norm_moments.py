@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import offline
+from helpers.clock import verified
 from helpers.convolutions import channels_last
 from helpers.support import (
     assert_within_contract,
@@ -138,3 +139,9 @@ def test_it_saves_a_kernel_and_builds_without_spills():
     assert launches(code)[:2] == ["template", "reduction"] and launches(code).count("reduction") == 1
     (build,) = offline.build_all("sm_90", kernel_sources(code, "tem"))
     assert build["spilled"] <= offline.SPILL_LIMIT and not build["warnings"]
+
+
+@pytest.mark.parametrize("fn", [plain, with_a_residual])
+def test_right_moments_pass_verification(clock, fn):
+    """Stock's kernel stores the means and the squares in the place of its sums."""
+    assert verified("norm_moments", fn, *operands(), only="implicit_gemm 64x")
