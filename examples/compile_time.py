@@ -7,6 +7,7 @@ together and then take turns, so that each compile has the machine to itself.
   python examples/compile_time.py --jobs vae flux --train resnet50 --stock-last
   python examples/compile_time.py resnet50 --effort quick full --budget 2 8 --gpu-time
   python examples/compile_time.py resnet50 --jobs vae sdxl --against-full
+  python examples/compile_time.py --jobs vae sdxl --against-full --together
 """
 
 import argparse
@@ -121,6 +122,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         action="store_true",
         help="then compile all workloads at once with effort=full, and compare GPU times with that",
     )
+    parser.add_argument(
+        "--together",
+        action="store_true",
+        help="with --against-full, compile all sides at once, and time no compile",
+    )
     options = parser.parse_args(arguments)
     kinds = {"inference": options.models, "job": options.jobs, "training": options.train}
     workloads = [(kind, name) for kind, names in kinds.items() for name in dict.fromkeys(names)]
@@ -130,6 +136,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("a budget must be 0 or more")
     if options.against_full and "full" in options.effort:
         parser.error("--against-full cannot go with --effort full; use --gpu-time")
+    if options.together and (options.warm or not options.against_full):
+        parser.error("--together needs --against-full, and cannot go with --warm")
     benchmark.require_gpu()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
         started = [_start(*workload, options, Path(folder), stack) for workload in workloads]
@@ -158,6 +166,10 @@ def _start(
     stack.callback(sides.close)
     caches = {side: Path(tempfile.mkdtemp(dir=folder)) for side in settings}
     for side in reversed(settings) if options.stock_last else settings:
+        if options.together:  # to take turns, stock's process must import us
+            its = json.dumps(settings[side] or {"mode": "off"})
+            sides.untimed[side] = Process([*workload, its, "in_turns"], caches[side])
+            continue
         for processes in (sides.cold, sides.warm) if options.warm else (sides.cold,):
             processes[side] = Process([*workload, json.dumps(settings[side])], caches[side])
     if options.against_full:  # it need not build again what another has
@@ -189,15 +201,22 @@ def _against_full(started: Sequence[Sides]) -> None:
     """Compiles the untimed sides all at once. They take turns on the GPU, to tune and to be timed."""
     turns.join()
     with turns.compiling(), ThreadPoolExecutor(len(started)) as threads:
-        compiling = {threads.submit(it.untimed["full"].ask): it for it in started if not it.failed}
+        compiling = {threads.submit(_compile_untimed, it): it for it in started if not it.failed}
         for done in as_completed(compiling):
             sides = compiling[done]
             sides.show(_after_full(sides, done))
             sides.close()
 
 
-def _after_full(sides: Sides, compiled: Future[Any]) -> Iterator[str]:
-    yield f"full, beside the others: {describe(compiled.result())}"
+def _compile_untimed(sides: Sides) -> dict[str, Any]:
+    with ThreadPoolExecutor(len(sides.untimed)) as threads:
+        calls = threads.map(lambda process: process.ask(), sides.untimed.values())
+        return dict(zip(sides.untimed, calls, strict=True))
+
+
+def _after_full(sides: Sides, compiled: Future[dict[str, Any]]) -> Iterator[str]:
+    for side, call in compiled.result().items():
+        yield f"{side}, beside the others: {describe(call)}"
     yield from _gpu_times(sides)
 
 

@@ -13,7 +13,11 @@ class Scripted:
     def __init__(self, arguments, cache):
         _, name, _, settings, *in_turns = arguments
         ours = {"seconds": 15, "steps": {"timing": 1, "generating": 3}, "timed": 5, "estimated": 2}
-        first, later = ({"seconds": 10}, 100) if settings == "null" else (ours, 40 if in_turns else 50)
+        first, later = (
+            ({"seconds": 10}, 100) if settings == "null" else (ours, 40 if "full" in settings else 50)
+        )
+        later = 100 if "off" in settings else later
+        assert bool(in_turns) or "full" not in settings
         self._answers = ["ready"] if name == "flux" else ["ready", first, *[later] * compile_time._ROUNDS]
 
     def answer(self):
@@ -50,6 +54,16 @@ def test_the_full_compiles_come_last_and_set_the_standard(monkeypatch, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert [" cold" in line for line in lines] == [True] * 6 + [False] * 4
     assert "vae: GPU microseconds: stock 100.0 (2.500x), quick 50.0 (1.250x), full 40.0 (1.000x)" in lines
+
+
+def test_together_no_compile_is_timed_alone(monkeypatch, capsys):
+    monkeypatch.setattr(compile_time, "Process", Scripted)
+    monkeypatch.setattr(benchmark, "require_gpu", lambda: None)
+    monkeypatch.setattr(turns, "join", lambda: None)
+    compile_time.main(["--jobs", "vae", "--against-full", "--together"])
+    *compiles, times = capsys.readouterr().out.splitlines()
+    assert [", beside the others: " in line for line in compiles] == [True] * 3
+    assert times == "vae: GPU microseconds: stock 100.0 (2.500x), quick 50.0 (1.250x), full 40.0 (1.000x)"
 
 
 def test_a_first_call_tells_where_tuning_went(clock):

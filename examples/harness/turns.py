@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from inductor_ext.autotune import stopwatch
 from inductor_ext.autotune.group_tuner import GroupTuner
@@ -41,6 +42,8 @@ def join(deadline: float | None = None) -> None:
     _folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")
     _folder.mkdir(exist_ok=True)
     benchmarker.benchmark_gpu = _in_turn(benchmarker.benchmark_gpu)
+    # One turn for all configs of a kernel. Each turn may have to wait for a long one of another process.
+    CachingAutotuner.benchmark_all_configs = _in_turn(CachingAutotuner.benchmark_all_configs)
     for tuner in (GroupTuner, RegionTuner):
         for step in ("time", "verify"):
             setattr(tuner, step, _in_turn(getattr(tuner, step)))
