@@ -120,7 +120,7 @@ def _by_runs(
         # Unless it read a sum, the count would get a kernel of its own.
         moments = pivot + drift, within * (length := rows * x.shape[3]), drift * 0 + length
         slots = [force_stride_order(it[0, :, :, 0, 0], (1, channels)) for it in moments]
-        variance, mean = _pooled(*(it.unflatten(0, (groups, -1)) for it in slots), x.numel() // groups)
+        variance, mean = _pooled([it.unflatten(0, (groups, -1)) for it in slots], x.numel() // groups)
     else:
         between, mean = torch.var_mean((pivot + drift).reshape(images, groups, -1), -1, correction=0)
         slots, variance = [], between + within.reshape(images, groups, -1).mean(-1)
@@ -134,10 +134,9 @@ def _by_runs(
     return (x * stored(scale) + stored(shift)).to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype), *slots
 
 
-def _pooled(
-    means: torch.Tensor, squares: torch.Tensor, counts: torch.Tensor, total: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _pooled(moments: Sequence[torch.Tensor], total: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The variance and the mean of each group of one image. The moments are by group, channel and slot."""
+    means, squares, counts = moments
     mean = (counts * means).sum((1, 2), keepdim=True) / total
     variance = (squares + counts * (means - mean).square()).sum((1, 2)) / total
     return variance[None], mean.view(1, -1)

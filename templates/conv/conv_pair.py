@@ -48,7 +48,8 @@ class ConvPair(matmul.Problem):
     @staticmethod
     def of(first: Problem, between: Prologue, last: matmul.Problem) -> "ConvPair":
         fields = {field.name: getattr(last, field.name) for field in dataclasses.fields(last)}
-        return ConvPair(conv=first, **fields | {"prologue": between})
+        fields["prologue"] = between
+        return ConvPair(conv=first, **fields)
 
     @property
     def inputs(self) -> dict[str, Tensor]:

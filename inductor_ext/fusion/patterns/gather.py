@@ -114,7 +114,7 @@ def _column(value: _Op, region: EpilogueRegion) -> Matrix | None:
     """The integers or booleans that `value` loads, if it loads one for each row."""
     if value.name != "load" or value.args[1].has(_PICKED):
         return None
-    column = Access.of(*value.args, region).as_matrix()
+    column = Access.of(value.args[0], value.args[1], region).as_matrix()
     if not column or column.stride[2] != 0 or column.dtype.is_floating_point:
         return None
     return column.columns(0, sympy.S.One)
