@@ -42,6 +42,7 @@ def test_a_misspelt_name():
         config.efort = "full"
 
 
+@pytest.mark.slow
 def test_the_environment_sets_the_defaults():
     program = "from inductor_ext import config; print(config.mode, config.effort, config.budget)"
     variables = {"INDUCTOR_EXT_MODE": " Force", "INDUCTOR_EXT_EFFORT": "none", "INDUCTOR_EXT_BUDGET": "5"}

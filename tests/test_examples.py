@@ -18,6 +18,7 @@ EXAMPLES = Path(speedup.__file__).parent
 
 
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_the_demo_without_a_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     printed = python(EXAMPLES / "demo.py")

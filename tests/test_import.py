@@ -118,6 +118,7 @@ torch.compile(fn)(torch.ones(40, 40).bfloat16().requires_grad_(), torch.ones(40,
 """
 
 
+@pytest.mark.slow
 def test_the_import_leaves_cuda_and_cpu_graphs_alone(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor compiles C++ to find out
     stock = python("-c", CPU_GRAPH)
@@ -136,6 +137,7 @@ def test_off_gives_stock_code():
     assert made == []
 
 
+@pytest.mark.slow
 def test_a_compile_worker_does_not_import_the_lowerings():
     script = """
 import sys

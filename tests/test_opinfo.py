@@ -98,6 +98,7 @@ def test_samples(name, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.slow
 def test_the_gradients_of_samples(name):
     op, samples = function(name), subset(infos()[name].sample_inputs(DEVICE, f16, requires_grad=True))
     calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples][

@@ -282,6 +282,7 @@ def test_a_wrong_name_gets_the_right_ones_and_changes_nothing(value, message):
     assert config.disable == ()
 
 
+@pytest.mark.slow
 def test_the_environment_sets_it():
     program = "from inductor_ext import config; print(*config.disable)"
     assert python("-c", program, INDUCTOR_EXT_DISABLE="PDL, cat") == "cat pdl\n"

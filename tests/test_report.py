@@ -131,6 +131,7 @@ testing.generated_code(lambda a: (a @ a).relu(), torch.empty(512, 512, device="m
 """
 
 
+@pytest.mark.slow
 def test_the_log_and_the_trace_carry_the_report(tmp_path):
     environment = {**os.environ, "TORCH_LOGS": "+inductor_ext", "TORCH_TRACE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)

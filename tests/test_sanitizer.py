@@ -55,6 +55,7 @@ def test_the_sanitizer_finds_nothing(tool, index, request):
         assert lines or "SUMMARY: 0 hazards" in log, log
 
 
+@pytest.mark.slow
 def test_the_script_runs():
     assert python("-c", SCRIPT.format(0).replace("cuda", DEVICE).replace(".run(", ".operands(")).startswith(
         "[tensor"

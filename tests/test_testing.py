@@ -32,6 +32,7 @@ def test_an_unknown_architecture():
         testing.generated_code(torch.relu, meta(4), arch="h100")
 
 
+@pytest.mark.slow
 def test_the_interpreter_names_the_variable_that_it_needs():
     program = """if True:
         from inductor_ext.testing import interpreter

@@ -371,12 +371,14 @@ def norms(*batches):
         ((2, 18), 50, 1, (True, "2.00x stock")),
     ],
 )
+@pytest.mark.slow
 def test_on_a_short_budget_a_clear_outcome_holds_for_sizes_near_it(run, batches, ours, budget, second):
     (first, other), _ = run(norms(*batches), ours, budget=budget)
     assert first.times and (other.ours, other.reason) == second
     assert bool(other.times) != other.reason.endswith(OVER_BUDGET)
 
 
+@pytest.mark.slow
 def test_past_the_deadline_a_region_is_verified_but_not_stored_as_timed(run, clock, monkeypatch):
     verified, verify = [], RegionTuner.verify
     monkeypatch.setattr(RegionTuner, "verify", lambda *it: verified.append(1) or verify(*it))

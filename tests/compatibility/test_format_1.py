@@ -38,6 +38,7 @@ def test_a_generated_module_gives_eagers_results():
 
 @made_by_torch_2_11
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_a_module_for_sm_90_builds_and_launches():
     printed = python(
         Path(__file__).parents[1] / "dry_run.py",

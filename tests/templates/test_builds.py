@@ -85,6 +85,7 @@ def test_builds(problem, effort, arch):
 
 
 @pytest.mark.parametrize(("problem", "count"), [("activation", 4), ("residual", 2)])
+@pytest.mark.slow
 def test_persistent_tiles_fit_sm_120(problem, count):
     with config.patch(effort="full", _only="^persistent"):
         builds = offline.build_choices("sm_120", *PROBLEMS[problem])
@@ -103,6 +104,7 @@ def test_persistent_tiles_fit_sm_120(problem, count):
         *((name, 9000) for name in ("gated", "rotary", "layer norm", "mlp", "int8", "float8", "experts")),
     ],
 )
+@pytest.mark.slow
 def test_the_parts_of_transformers_build(name, rows):
     _, fn, *args = transformers_parts.catalogue(meta, rows)[name]
     with config.patch(mode="force", effort="none"):

@@ -168,6 +168,7 @@ def test_a_stem_keeps_its_wide_loads_and_its_registers_with_a_dynamic_width():
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_dynamic_forms_build(only, fn, args):
     built = build(only, fn, *args())
     assert built.get("spilled") == 0 and built["shared"] <= 232448 and not built["warnings"], built

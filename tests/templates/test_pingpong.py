@@ -85,6 +85,7 @@ def test_each_phase_of_a_transposed_convolution_reads_its_own_taps():
 
 
 @pytest.mark.parametrize(("rows", "whole"), [(200, 0), (133 * 128, 132)])
+@pytest.mark.slow
 def test_a_split_last_wave_takes_every_product_once(rows, whole):
     depth, programs = 8200, 132
     with config.patch(mode="force", effort="full", _only="pingpong .* split"):

@@ -205,6 +205,7 @@ def test_a_huge_cache_is_not_copied():
     assert "too large" in made[0].refusals["cache_write"]
 
 
+@pytest.mark.slow
 def test_at_full_size_it_is_one_kernel_that_checks_the_position():
     layer = Projections(meta, 16, 2048, 8, 128, 512, norm=True)
     with config.patch(mode="force", effort="none", _only="skinny"):

@@ -220,6 +220,7 @@ def test_a_bias_gradient_with_dynamic_rows(only):
 
 
 @pytest.mark.parametrize("name", ["implicit_gemm, ragged", "weight_stationary", "depthwise"])
+@pytest.mark.slow
 def test_a_batch_norms_statistics_with_dynamic_sizes(name):
     conv = CONVOLUTIONS[name]
     check_at_each_size(

@@ -119,6 +119,7 @@ def test_every_config_agrees_with_stock(first):
     [Conv((64, 144, 56, 56), (144, 1, 3, 3), padding=1), Conv((64, 24, 56, 56), (96, 24, 3, 3), padding=1)],
     ids=["depthwise", "dense"],
 )
+@pytest.mark.slow
 def test_at_full_size_it_is_one_kernel_without_spills(first):
     with config.patch(mode="force", effort="none"):
         code = testing.generated_code(block(first), *operands(first, make=meta))

@@ -130,6 +130,7 @@ def test_every_config_agrees_with_stock():
     assert verify_every_config(fn, *operands(5000, 712, 512), only="gather")
 
 
+@pytest.mark.slow
 def test_at_full_size_pingpong_builds_without_spills():
     args = (
         meta(4096, 2048, dtype=bf16),

@@ -51,6 +51,7 @@ def test_other_sums_are_refused(summed):
 
 
 @pytest.mark.parametrize("form", ["unrolled", "2 looped"])
+@pytest.mark.slow
 def test_it_builds_at_full_size(form):
     args = meta(4, 1024, 2048), meta(4096, 2048), meta(128), meta(1024, 128), meta(1024, 128)
     with config.patch(mode="force", effort="none", _only=f"pingpong .* {form}"):

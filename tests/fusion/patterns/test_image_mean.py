@@ -57,6 +57,7 @@ DEPTHWISE = Conv((3, 24, 10, 12), (24, 1, 3, 3), padding=1)
     ],
     ids=["3x3", "strided", "dilated"],
 )
+@pytest.mark.slow
 def test_several_images(conv, pick):
     with picking(pick), inductor_config.patch(layout_optimization=True):
         made = matches_eager(squeezed(conv), conv.operands, only="depthwise_nhwc", dynamic=False)
@@ -122,6 +123,7 @@ def test_the_mean_of_a_view_is_not_merged(viewed):
     assert not is_merged(matches_eager(fn, DEPTHWISE.operands, only="depthwise_nhwc", dynamic=False))
 
 
+@pytest.mark.slow
 def test_sums_that_go_to_another_image_fail_verification(clock, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     completed = TemplateKernel.completed

@@ -102,6 +102,7 @@ def test_each_norm_of_a_residual_stream_goes_to_its_own_convolution():
     ],
     ids=["two images", "other pixels", "some channels", "a neighbour too"],
 )
+@pytest.mark.slow
 def test_lookalikes_are_not_merged(images, between):
     def fn(x, w, bias):
         return F.group_norm(between(F.conv2d(x, w, bias, padding=1)), 4)
@@ -112,6 +113,7 @@ def test_lookalikes_are_not_merged(images, between):
     assert "norm_moments" not in made[0].winner
 
 
+@pytest.mark.slow
 def test_wrong_moments_fail_verification(clock, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     completed = TemplateKernel.completed
@@ -132,6 +134,7 @@ def test_every_config_agrees_with_stock(fn):
     assert verify_every_config(fn, *operands(1, 128, 280, 72), only="norm_moments")
 
 
+@pytest.mark.slow
 def test_it_saves_a_kernel_and_builds_without_spills():
     args = operands(1, 128, 1024, 1024, lambda *size: meta(*size, dtype=bf16))
     with config.patch(mode="force", effort="none"):
@@ -142,6 +145,7 @@ def test_it_saves_a_kernel_and_builds_without_spills():
 
 
 @pytest.mark.parametrize("fn", [plain, with_a_residual])
+@pytest.mark.slow
 def test_right_moments_pass_verification(clock, fn):
     """Stock's kernel stores the means and the squares in the place of its sums."""
     assert verified("norm_moments", fn, *operands(), only="implicit_gemm 64x")

@@ -44,6 +44,7 @@ POOLS = {
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(POOLS, [f16, bf16, f32] * 2, strict=False)))
+@pytest.mark.slow
 def test_matches_eager(name, dtype):
     x = image(2, 8, 12, 13, dtype=dtype)
     with forced(), rewrites() as rows:
@@ -65,6 +66,7 @@ def test_dynamic_sizes_need_no_recompile():
     [lambda x: F.max_pool2d(x, 3, 2, 1, dilation=2), lambda x: F.max_pool2d(x.contiguous() * 2, 3, 2, 1)],
     ids=["dilated", "channels first"],
 )
+@pytest.mark.slow
 def test_others_stay_with_stock(pool):
     x = image(2, 8, 12, 13)
     with forced(), rewrites() as rows:

@@ -249,6 +249,7 @@ def test_tf32_follows_the_setting_of_cudnn(allowed):
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("groups", [1, 64])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.slow
 def test_every_strategy_can_rank_an_image_of_changing_size(images, last, groups, transposed):
     def fn(x, w):
         return (F.conv_transpose2d if transposed else F.conv2d)(

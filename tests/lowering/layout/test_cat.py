@@ -77,6 +77,7 @@ def conditional(x):
 
 
 @pytest.mark.parametrize(("between", "applies"), [(on_the_cpu, False), (conditional, False), (abs, True)])
+@pytest.mark.slow
 def test_a_buffer_does_not_span_two_cuda_graphs(between, applies):
     def fn(x, narrow, last):
         first = F.conv2d(x, narrow).relu()

@@ -53,6 +53,7 @@ def test_dynamic_sizes_keep_channels_last_and_cat_and_recompile_no_more_than_sto
 
 
 @pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.slow
 def test_autocast_and_odd_strides_get_it_too(rank):
     def fn(x, w):
         with torch.autocast("cuda", f16):

@@ -118,6 +118,7 @@ def test_a_convolution_that_inductor_turns_channels_last_counts_as_such():
 
 @pytest.mark.parametrize("form", ["autocast", "tf32", "dynamic"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_other_dtypes_and_dynamic_sizes_get_it_too(form):
     def fn(x, w):
         with torch.autocast("cuda", f16, enabled=form == "autocast"):

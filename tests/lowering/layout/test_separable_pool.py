@@ -74,6 +74,7 @@ def test_dynamic_sizes_need_no_recompile(monkeypatch):
         assert_same(got, fn(*args))
 
 
+@pytest.mark.slow
 def test_a_pyramid_stays_channels_last_and_loads_vectors():
     def fn(x, first, scale, last):
         levels = [F.silu(F.conv2d(x, first) * scale)]
