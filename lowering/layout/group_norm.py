@@ -117,7 +117,7 @@ def _by_runs(
     drift = (runs - pivot).mean((3, 4), keepdim=True)
     within = ((pivot - runs).square().mean((3, 4), keepdim=True) - drift * drift).clamp_min(0)
     if in_slots:
-        # Unless it read a sum, the count would get a kernel of its own.
+        # `drift * 0` makes the count depend on the reduction, so that Inductor fuses it into that kernel.
         moments = pivot + drift, within * (length := rows * x.shape[3]), drift * 0 + length
         slots = [force_stride_order(it[0, :, :, 0, 0], (1, channels)) for it in moments]
         variance, mean = _pooled([it.unflatten(0, (groups, -1)) for it in slots], x.numel() // groups)
@@ -187,7 +187,7 @@ def _region(
 def _may_come_from_an_epilogue(x: ir.TensorBox) -> bool:
     """Whether `norm_moments` might make the first pass. It takes one image, and a static count of slots."""
     is_one_static_image = x.get_size()[0] == 1 and x.get_numel().is_Integer
-    # The copy is pointwise code even where `x` is a convolution's very result.
+    # `follows_a_pending_op` needs pointwise code, which `x` is not if it is the convolution's own buffer.
     return is_one_static_image and _target.enabled("norm_moments") and pending.follows_a_pending_op(clone(x))
 
 

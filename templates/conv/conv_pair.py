@@ -19,9 +19,8 @@ from .problem import Problem
 
 NAME = "conv_pair"
 
-WIDEST = (
-    64  # of the result. A program holds whole pixels of it, and with more channels two kernels are faster.
-)
+# Channels of the result. A tile holds all of them, and with more of them two kernels are faster.
+WIDEST = 64
 VECTOR = 8  # channels in the widest load
 
 # (rows, width of a block of the channels between, warps)
@@ -107,7 +106,7 @@ def configs(problem: ConvPair, epilogue: Epilogue) -> list[Config]:
 
 
 def _strip(first: Problem, held: int) -> int:
-    """The most pixels that divide a row, and fit into the `held` elements of a thread with a vector each."""
+    """How many neighbouring pixels a thread computes. It has `held` elements, and loads whole vectors."""
     fitting = (strip for strip in (8, 4, 2) if strip * VECTOR <= held)
     return next((strip for strip in fitting if is_multiple(first.axes[-1].outputs, strip)), 1)
 

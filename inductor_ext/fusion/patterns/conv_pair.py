@@ -13,7 +13,7 @@ from inductor_ext.templates.conv import conv_pair
 from ..group import FusionGroup
 from ..merge import Proposal
 from ..schedule import Schedule
-from . import _matmul
+from . import _conv, _matmul
 
 NAME = "conv_pair"
 
@@ -33,13 +33,12 @@ def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedu
 
 def _channels_last(group: FusionGroup) -> conv.Problem | None:
     """The group's problem, if that is a plain convolution of 16 bits, with its channels last."""
-    problem = group.problem
-    if type(problem) is not conv.Problem or group.members or group.producer or not group.epilogue.elementwise:
+    if not (problem := _conv.single(group)):
         return None
     is_plain = not problem.mirrored and problem.leap == 0
     return problem if is_plain and problem.channels_last and problem.dtype in HALVES else None
 
 
 def _can_lead(first: conv.Problem) -> bool:
-    has_one_kind_of_group = first.groups == 1 or (first.depthwise and first.n == 1)
-    return has_one_kind_of_group and 1 < first.taps <= _MOST_TAPS and first.x.size[1] % conv_pair.VECTOR == 0
+    is_dense_or_depthwise = first.groups == 1 or (first.depthwise and first.n == 1)
+    return is_dense_or_depthwise and 1 < first.taps <= _MOST_TAPS and first.x.size[1] % conv_pair.VECTOR == 0

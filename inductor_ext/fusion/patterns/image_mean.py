@@ -26,6 +26,7 @@ from inductor_ext.templates.conv import depthwise_nhwc
 from ..group import FusionGroup
 from ..merge import Proposal
 from ..schedule import Schedule
+from . import _conv
 
 NAME = "image_mean"
 
@@ -44,8 +45,7 @@ class _Addend(PlacedNode):
 
 
 def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
-    problem = group.problem
-    if type(problem) is not conv.Problem or group.members or group.producer or not group.epilogue.elementwise:
+    if not (problem := _conv.single(group)):
         return None
     is_one_image = problem.x.size[0] == 1
     if not problem.channels_last or not (is_one_image or problem.depthwise):

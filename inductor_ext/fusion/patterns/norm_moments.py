@@ -23,11 +23,11 @@ from inductor_ext.problem.indexing import EpilogueRegion, require_safe
 from inductor_ext.problem.loop_body import PlacedNode, Trace
 from inductor_ext.problem.matrix import COLS, ROWS
 from inductor_ext.problem.partial_sums import IMAGE_MOMENTS, ImageMoments
-from inductor_ext.templates import conv
 
 from ..group import FusionGroup
 from ..merge import Proposal
 from ..schedule import Schedule
+from . import _conv
 
 NAME = "norm_moments"
 
@@ -65,8 +65,7 @@ class _Addend(PlacedNode):
 
 
 def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedule) -> Proposal | None:
-    problem = group.problem
-    if type(problem) is not conv.Problem or group.members or group.producer or not group.epilogue.elementwise:
+    if not (problem := _conv.single(group)):
         return None
     readers = (reader for store in group.epilogue.stores for reader in schedule.free_readers(store.buffer))
     for reader in readers:

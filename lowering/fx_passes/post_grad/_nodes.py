@@ -1,9 +1,11 @@
-"""Puts nodes that we lower ourselves into a graph of ATen ops."""
+"""Inspects a graph of ATen ops, and puts nodes that we lower ourselves into it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 
 def as_lowering(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
@@ -34,3 +36,8 @@ def erase_back_to(node: Node, inputs: Sequence[Node]) -> None:
         node.graph.erase_node(node)
         for source in sources:
             erase_back_to(source, inputs)
+
+
+def has_shape(node: Any, shape: Sequence[Any]) -> bool:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return isinstance(value, torch.Tensor) and statically_known_true(sym_eq(tuple(value.shape), tuple(shape)))

@@ -21,7 +21,7 @@ from torch._inductor import lowering as stock
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext import _target
@@ -31,7 +31,7 @@ from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.lowering.fallback import guarded
 from inductor_ext.problem.dtypes import HALVES
 
-from ._nodes import as_lowering, erase_back_to, take_the_place
+from ._nodes import as_lowering, erase_back_to, has_shape, take_the_place
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -106,11 +106,11 @@ def _parse(total: Node) -> tuple[_Form, list[Node]] | None:
         node = next(factor for factor in node.args if factor is not weights[0])
     if _is_private(node, prims.convert_element_type.default) and _dtype(node) == torch.float32:
         node = node.args[0]
-    if not (_is_private(node, aten.reshape.default) and _has_shape(node, shape) and _dtype(node) in _DTYPES):
+    if not (_is_private(node, aten.reshape.default) and has_shape(node, shape) and _dtype(node) in _DTYPES):
         return None
     moved, asked = node.args
     terms = next((int(size) for size in (shape[1], asked[1]) if _is_static(size)), 0)
-    if not 1 < terms <= _MOST_TERMS or not _has_shape(moved, (moved.meta["val"].shape[0], shape[2])):
+    if not 1 < terms <= _MOST_TERMS or not has_shape(moved, (moved.meta["val"].shape[0], shape[2])):
         return None
     if _permutes_rows(moved):
         _, (index,), rows = moved.args[:3]
@@ -127,11 +127,6 @@ def _parse(total: Node) -> tuple[_Form, list[Node]] | None:
 def _is_private(node: Any, target: Any) -> bool:
     """Whether it calls `target`, and has only one reader."""
     return isinstance(node, Node) and node.target is target and len(node.users) == 1
-
-
-def _has_shape(node: Any, shape: Sequence[Any]) -> bool:
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    return isinstance(value, torch.Tensor) and statically_known_true(sym_eq(tuple(value.shape), tuple(shape)))
 
 
 def _is_the_same_along_rows(factor: Any) -> bool:
@@ -157,7 +152,7 @@ def _permutes_rows(node: Node) -> bool:
         and index.target is operator.getitem
         and (index.args[0].target, index.args[1]) in ((aten.sort.default, 1), (aten.sort.stable, 1))
         and index.meta["val"].ndim == 1
-        and _has_shape(rows, node.meta["val"].shape)
+        and has_shape(rows, node.meta["val"].shape)
         and _dtype(rows) == _dtype(node)
     )
 

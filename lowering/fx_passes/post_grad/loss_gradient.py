@@ -5,7 +5,7 @@ after:   g - softmax * (f(True) + (width - 1) * f(False)), which is pointwise
 
 With label smoothing, stock also stores `g` in float32 between its two loops.
 
-Beside the products the GPU's clock is low, and that kernel is bound by its instructions. So it compares
+The pointwise kernel is bound by its instruction count, and not by memory. So it compares
 labels in 32 bits, and for a result of 16 bits it takes the hardware's exponential.
 """
 

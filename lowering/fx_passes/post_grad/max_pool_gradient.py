@@ -20,7 +20,6 @@ from torch._inductor.lowering import range_mask
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch._inductor.virtualized import ops
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext import _target
@@ -30,7 +29,7 @@ from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.lowering.layout import _users
 from inductor_ext.problem.dtypes import HALVES
 
-from ._nodes import as_lowering, erase_back_to, take_the_place
+from ._nodes import as_lowering, erase_back_to, has_shape, take_the_place
 
 aten = torch.ops.aten
 _BACKWARD = aten.max_pool2d_with_indices_backward.default
@@ -111,7 +110,7 @@ def _parse(node: Node) -> tuple[Node, Node, Node] | None:
         return None
     pooled = indices.meta["val"].shape
     sides = [side.meta["val"] if isinstance(side, Node) else side for side in indices.args[2]]
-    while grad.target in _IN_THE_SAME_ORDER and not _has_shape(grad, pooled):
+    while grad.target in _IN_THE_SAME_ORDER and not has_shape(grad, pooled):
         grad = grad.args[0]
     result = node
     while len(result.users) == 1 and (user := next(iter(result.users))).target in _IN_THE_SAME_ORDER:
@@ -120,17 +119,13 @@ def _parse(node: Node) -> tuple[Node, Node, Node] | None:
         result = user
     planes = math.prod(pooled[:2])
     fits = (
-        _has_shape(zeros, (planes, math.prod(sides)))
-        and _has_shape(node.args[2], (planes, math.prod(pooled[2:])))
-        and _has_shape(node.args[3], (planes, math.prod(pooled[2:])))
-        and _has_shape(grad, pooled)
-        and _has_shape(result, (*pooled[:2], *sides))
+        has_shape(zeros, (planes, math.prod(sides)))
+        and has_shape(node.args[2], (planes, math.prod(pooled[2:])))
+        and has_shape(node.args[3], (planes, math.prod(pooled[2:])))
+        and has_shape(grad, pooled)
+        and has_shape(result, (*pooled[:2], *sides))
     )
     return (grad, indices, result) if axis == 1 and fits else None
-
-
-def _has_shape(node: Node, shape: Sequence[Any]) -> bool:
-    return statically_known_true(sym_eq(tuple(node.meta["val"].shape), tuple(shape)))
 
 
 def _applies(match: Match) -> bool:
