@@ -15,7 +15,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import attention, benchmark, chart, jobs, models, suite
+from harness import attention, benchmark, chart, cudnn_resnet, jobs, models, suite
 
 _ATTENTION = (*attention.CALLS, *suite.ATTENTION_MODELS, *suite.ATTENTION_JOBS)
 
@@ -51,11 +51,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="ROW",
         help=f"single calls, models and jobs that show attention: all, or of {', '.join(_ATTENTION)}",
     )
+    parser.add_argument(
+        "--cudnn-fused",
+        action="store_true",
+        help="also time torchvision's ResNets with batch norm folded into cuDNN's fused convolutions",
+    )
     parser.add_argument("--published", action="store_true", help="all that publish.py needs")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in --json's file")
     options = parser.parse_args(arguments)
     if options.autocast and models.DTYPES[options.dtype].itemsize != 2:
         parser.error("--autocast needs a --dtype of 16 bits")
+    if options.cudnn_fused and (options.channels_first or options.published or options.suite is not None):
+        parser.error("--cudnn-fused is for channels-last models that are given by name")
     if options.published:
         if options.train or options.no_freezing:
             parser.error("--published goes with neither --train nor --no-freezing")
@@ -86,6 +93,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for row in rows
         if row in attention.CALLS
     } | {run.label(train): functools.partial(run.workload, train) for run, train in trained}
+    if options.cudnn_fused:
+        workloads = {
+            label: functools.partial(cudnn_resnet.with_rivals, it) for label, it in workloads.items()
+        }
     if options.chart and not (options.json and (workloads or names or options.json.is_file())):
         parser.error("--chart needs --json, with models to time or with a file that exists")
     if not (workloads or names or options.chart):
