@@ -29,6 +29,8 @@ from harness import benchmark, jobs, models, turns
 _EFFORTS = ["none", "quick", "full"]
 _STOCK = "stock"
 _ROUNDS = 9
+# Tuning's deadline is later with fewer workers, so a busy host does not cut short what is timed.
+_SHARED_WORKERS = 4
 
 
 class Failed(Exception):
@@ -38,12 +40,13 @@ class Failed(Exception):
 class Process:
     """Runs `harness/first_call.py`."""
 
-    def __init__(self, arguments: Sequence[str], cache: Path) -> None:
-        folders = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    def __init__(self, arguments: Sequence[str], cache: Path, workers: int | None = None) -> None:
+        own = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+        own |= {"TORCHINDUCTOR_COMPILE_THREADS": str(workers)} if workers else {}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "harness.first_call", *arguments],
             cwd=Path(__file__).parent,
-            env=os.environ | folders,
+            env=os.environ | own,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -125,7 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--together",
         action="store_true",
-        help="with --against-full, compile all sides at once, and time no compile",
+        help="with --against-full, compile our sides at once, time no compile, and leave out stock",
     )
     options = parser.parse_args(arguments)
     kinds = {"inference": options.models, "job": options.jobs, "training": options.train}
@@ -159,16 +162,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _start(
     kind: str, name: str, options: argparse.Namespace, folder: Path, stack: contextlib.ExitStack
 ) -> Sides:
-    settings: dict[str, Any] = {_STOCK: None}
+    settings: dict[str, Any] = {} if options.together else {_STOCK: None}
     settings |= {effort: {"mode": "auto", "effort": effort} for effort in options.effort}
     settings |= {f"budget {it:g}": {"mode": "auto", "effort": "quick", "budget": it} for it in options.budget}
     sides, workload = Sides(name + " training" * (kind == "training")), [kind, name, str(options.batch)]
     stack.callback(sides.close)
     caches = {side: Path(tempfile.mkdtemp(dir=folder)) for side in settings}
     for side in reversed(settings) if options.stock_last else settings:
-        if options.together:  # to take turns, stock's process must import us
-            its = json.dumps(settings[side] or {"mode": "off"})
-            sides.untimed[side] = Process([*workload, its, "in_turns"], caches[side])
+        if options.together:
+            its = json.dumps(settings[side])
+            sides.untimed[side] = Process([*workload, its, "in_turns"], caches[side], _SHARED_WORKERS)
             continue
         for processes in (sides.cold, sides.warm) if options.warm else (sides.cold,):
             processes[side] = Process([*workload, json.dumps(settings[side])], caches[side])

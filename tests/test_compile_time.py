@@ -10,13 +10,12 @@ from inductor_ext import config
 class Scripted:
     """Stands in for a process. Stock takes 10 s and 100 us, we take 15 s and 50 us, and `flux` fails."""
 
-    def __init__(self, arguments, cache):
+    def __init__(self, arguments, cache, workers=None):
         _, name, _, settings, *in_turns = arguments
         ours = {"seconds": 15, "steps": {"timing": 1, "generating": 3}, "timed": 5, "estimated": 2}
         first, later = (
             ({"seconds": 10}, 100) if settings == "null" else (ours, 40 if "full" in settings else 50)
         )
-        later = 100 if "off" in settings else later
         assert bool(in_turns) or "full" not in settings
         self._answers = ["ready"] if name == "flux" else ["ready", first, *[later] * compile_time._ROUNDS]
 
@@ -62,8 +61,8 @@ def test_together_no_compile_is_timed_alone(monkeypatch, capsys):
     monkeypatch.setattr(turns, "join", lambda: None)
     compile_time.main(["--jobs", "vae", "--against-full", "--together"])
     *compiles, times = capsys.readouterr().out.splitlines()
-    assert [", beside the others: " in line for line in compiles] == [True] * 3
-    assert times == "vae: GPU microseconds: stock 100.0 (2.500x), quick 50.0 (1.250x), full 40.0 (1.000x)"
+    assert [", beside the others: " in line for line in compiles] == [True] * 2
+    assert times == "vae: GPU microseconds: quick 50.0 (1.250x), full 40.0 (1.000x)"
 
 
 def test_a_first_call_tells_where_tuning_went(clock):
