@@ -8,7 +8,6 @@ import logging
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from . import _table
 
@@ -48,6 +47,10 @@ class Decision:
     """An equal share of what this process spent on the op's graph."""
     optimisations: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     """The names of those that the winner uses, as `config.disable` takes them."""
+
+    def __post_init__(self) -> None:
+        for name in ("fused", "optimisations"):  # which are lists in JSON
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
 
 class Report(tuple[Decision, ...]):
@@ -210,14 +213,8 @@ def add(decisions: Sequence[Decision], rewrites: Sequence[Decision] = ()) -> Non
 
 def add_stored(text: str, rewrites: str = "[]") -> None:
     """Adds the rows that an earlier compile made. Each argument is a JSON list."""
-
-    def restored(fields: dict[str, Any]) -> Decision:
-        lists: dict[str, Any] = {
-            name: tuple(value) for name, value in fields.items() if isinstance(value, list)
-        }
-        return dataclasses.replace(Decision(**fields | lists), tuning_seconds=0.0)
-
-    add(*([restored(fields) for fields in json.loads(rows)] for rows in (text, rewrites)))
+    untimed = {"tuning_seconds": 0.0}
+    add(*([Decision(**fields | untimed) for fields in json.loads(rows)] for rows in (text, rewrites)))
 
 
 def restore(key: str) -> None:

@@ -85,6 +85,11 @@ def test_json():
     assert exported["decisions"][0] == {**vars(WON), "fused": ["gelu"], "optimisations": []}
 
 
+def test_a_report_made_from_its_json_prints_as_it_did():
+    again = Report(Decision(**fields) for fields in json.loads(REPORT.to_json())["decisions"])
+    assert again == REPORT and str(again) == str(REPORT)
+
+
 def test_rewrites_are_in_the_table_and_the_totals_but_not_among_the_decisions():
     timed = Decision("mean", "8x8 float16", "pooling", True, "4.00x stock", times={"pooling": 1}, margin=4)
     report = Report([WON], [timed, Decision("cat", "8x16 float16", "cat", True, "by rule")])
