@@ -98,10 +98,18 @@ class Problem(GemmProblem):
             arithmetic = hint(self.products) / (cudnn.depthwise_rate * self.device.sms)
             real = cudnn.depthwise * cost.smooth_max(ideal, arithmetic)
         elif self.channels * self.dtype.itemsize % TMA_ALIGNMENT:  # it pads them first
-            real = cudnn.conv_padded * ideal
+            real = max(cudnn.conv_padded * ideal, self._on_padded_image())
         else:
             real = ideal * (cudnn.conv_taps if self.taps > 1 else 1)
         return self.arch.launch + cudnn.conv_start + real
+
+    def _on_padded_image(self) -> float:
+        """Cycles for cuDNN where it pads a few channels, such as RGB, and multiplies the zeros too."""
+        vector = TMA_ALIGNMENT // self.dtype.itemsize
+        if self.dtype.itemsize != 2 or self.groups != 1 or self.channels > vector:
+            return 0
+        rate = self.device.sms * self.arch.vendor.conv_narrow_share * cost.peak_rate(self)
+        return hint(self.products) * vector / self.channels / rate
 
     def as_matmul(self) -> matmul.Problem | None:
         """The equal matmul, if the filter has one tap and the pixels that it reads are evenly spaced."""

@@ -157,3 +157,15 @@ def test_the_persistent_tiles_of_sm_120_give_the_right_results(monkeypatch, tile
         change(monkeypatch, capability, persistent=arch._SMALL_PERSISTENT)
     args = quarters(264, 72), quarters(264, 72)
     matches_eager(lambda x, w: F.linear(x, w).relu(), lambda: args, f"^persistent {tile}")
+
+
+def test_the_weight_gradient_of_a_large_filter_on_rgb_is_not_left_to_cudnn():
+    """cuDNN takes 279 us here on an H200, since it pads the three channels to eight."""
+
+    def gradient(incoming, x, w):
+        geometry = [2, 2], [3, 3], [1, 1], False, [0, 0], 1
+        return torch.ops.aten.convolution_backward(incoming, x, w, None, *geometry, [False, True, False])[1]
+
+    sizes = (64, 64, 112, 112), (64, 3, 224, 224), (64, 3, 7, 7)
+    args = [torch.empty(size, dtype=torch.bfloat16, memory_format=torch.channels_last) for size in sizes]
+    assert "triton_tem_fused_wgrad" in testing.generated_code(gradient, *args)
