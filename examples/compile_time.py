@@ -29,8 +29,6 @@ from harness import benchmark, jobs, models, turns
 _EFFORTS = ["none", "quick", "full"]
 _STOCK = "stock"
 _ROUNDS = 9
-# Tuning's deadline is later with fewer workers, so a busy host does not cut short what is timed.
-_SHARED_WORKERS = 4
 
 
 class Failed(Exception):
@@ -40,13 +38,12 @@ class Failed(Exception):
 class Process:
     """Runs `harness/first_call.py`."""
 
-    def __init__(self, arguments: Sequence[str], cache: Path, workers: int | None = None) -> None:
-        own = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
-        own |= {"TORCHINDUCTOR_COMPILE_THREADS": str(workers)} if workers else {}
+    def __init__(self, arguments: Sequence[str], cache: Path) -> None:
+        folders = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "harness.first_call", *arguments],
             cwd=Path(__file__).parent,
-            env=os.environ | own,
+            env=os.environ | folders,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -171,7 +168,7 @@ def _start(
     for side in reversed(settings) if options.stock_last else settings:
         if options.together:
             its = json.dumps(settings[side])
-            sides.untimed[side] = Process([*workload, its, "in_turns"], caches[side], _SHARED_WORKERS)
+            sides.untimed[side] = Process([*workload, its, "in_turns"], caches[side])
             continue
         for processes in (sides.cold, sides.warm) if options.warm else (sides.cold,):
             processes[side] = Process([*workload, json.dumps(settings[side])], caches[side])

@@ -158,3 +158,10 @@ def test_a_dynamic_run_serves_another_height_and_width_without_recompiling():
         with torch.compiler.set_stance("fail_on_recompile"):
             other = work.args[0][..., :8, :12].contiguous(memory_format=torch.channels_last)
             assert fn(other).shape[2:] == (4, 6)
+
+
+@pytest.mark.slow
+def test_a_busy_host_does_not_cut_tuning_short(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    record = benchmark.run_tasks({"only": tasks.tuning_deadline}, CONDITIONS, options())
+    assert [it["name"] for it in record["results"]] == ["deadline inf"]

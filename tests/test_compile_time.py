@@ -10,7 +10,7 @@ from inductor_ext import config
 class Scripted:
     """Stands in for a process. Stock takes 10 s and 100 us, we take 15 s and 50 us, and `flux` fails."""
 
-    def __init__(self, arguments, cache, workers=None):
+    def __init__(self, arguments, cache):
         _, name, _, settings, *in_turns = arguments
         ours = {"seconds": 15, "steps": {"timing": 1, "generating": 3}, "timed": 5, "estimated": 2}
         first, later = (

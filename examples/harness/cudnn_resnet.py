@@ -84,7 +84,7 @@ def folded(model: Any, stem_channels: int) -> Callable[[Tensor], Tensor]:
 
 
 def with_rivals(make: Callable[[], Workload]) -> Workload:
-    """The workload, with the folded forms as further sides if it is inference on a ResNet of torchvision's."""
+    """The workload, with the folded forms as further sides if it is inference on torchvision's ResNet."""
     work = make()
     if type(work.fn).__module__ != "torchvision.models.resnet" or work.autocast:
         return work

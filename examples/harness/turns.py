@@ -8,6 +8,7 @@ import contextlib
 import faulthandler
 import fcntl
 import functools
+import math
 import os
 import signal
 import tempfile
@@ -21,7 +22,7 @@ import torch
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from inductor_ext.autotune import stopwatch
+from inductor_ext.autotune import budget, stopwatch
 from inductor_ext.autotune.group_tuner import GroupTuner
 from inductor_ext.autotune.region_tuner import RegionTuner
 
@@ -41,6 +42,8 @@ def join(deadline: float | None = None) -> None:
     _deadline = deadline
     _folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")
     _folder.mkdir(exist_ok=True)
+    # On a busy host, the default budget would run out before what a compile that is alone gets timed.
+    budget.DEADLINE = math.inf
     benchmarker.benchmark_gpu = _in_turn(benchmarker.benchmark_gpu)
     # One turn for all configs of a kernel. Each turn may have to wait for a long one of another process.
     CachingAutotuner.benchmark_all_configs = _in_turn(CachingAutotuner.benchmark_all_configs)

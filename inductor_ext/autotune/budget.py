@@ -22,7 +22,7 @@ from . import stopwatch
 # The default plan. Stock's compile time grows with the count of nodes too.
 _LEAST_SECONDS, _SECONDS_PER_NODE = 2.0, 0.002
 _WORKERS = 16  # it is made for so many on every machine, so that all time the same candidates
-_DEADLINE = 5.0  # times the default plan, with that many workers
+DEADLINE = 5.0  # times the default plan, with that many workers
 
 _PLANNED_SHARE = 0.7  # of a budget that the user sets. The rest is for errors in the nominal costs.
 
@@ -58,7 +58,7 @@ class Budget:
         if config.budget is not None:
             return Budget(_PLANNED_SHARE * config.budget, config.budget, workers)
         plan = math.inf if config.effort == "full" else max(_LEAST_SECONDS, _SECONDS_PER_NODE * nodes)
-        return Budget(plan, _DEADLINE * plan * max(_WORKERS / workers, 1), _WORKERS)
+        return Budget(plan, DEADLINE * plan * max(_WORKERS / workers, 1), _WORKERS)
 
     @property
     def is_spent(self) -> bool:

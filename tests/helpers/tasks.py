@@ -7,6 +7,8 @@ import time
 import torch
 from harness import turns
 
+from inductor_ext.autotune import budget
+
 
 def figures(name):
     side = dict.fromkeys(("gpu_us", "wall_us", "compile_seconds", "error", "peak_bytes"), 1.0)
@@ -46,3 +48,7 @@ def lacks_memory_once(tried):
         tried.touch()
         raise RuntimeError("compile failed") from torch.OutOfMemoryError()
     return figures("alone")
+
+
+def tuning_deadline():
+    return figures(f"deadline {budget.Budget.of(nodes=1).deadline}")
