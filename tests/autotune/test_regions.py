@@ -305,6 +305,26 @@ def test_dynamic_sizes_are_timed_at_those_of_the_call_without_a_guard(run, clock
     assert [bool(row.times) for row in made] == [True]
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:inductor_ext")
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_no_region_fails_to_build_with_dynamic_sizes(run, program):
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        rows, _ = run(program)
+    assert [why for row in rows for why in row.refusals.values() if "did not build" in why] == []
+
+
+def test_a_repeated_mask_with_dynamic_strides_is_copied(run):
+    def fn(q):
+        q, length = q[:, :, 1:], q.shape[2] - 1
+        rows = torch.arange(length, device=q.device) >= 0
+        return sdpa(q, q, q, rows[None, None, :, None].expand(2, 1, length, length))
+
+    torch._dynamo.mark_dynamic(q := random(2, 2, 17, 16), 2)
+    (row,), _ = run((fn, q))
+    assert row.winner == "sdpa_mask" and row.times
+
+
 def test_tuning_leaves_the_random_state_alone(run):
     program = PROGRAMS["sdpa_mask causal"]()
     before = torch.get_rng_state()

@@ -86,7 +86,8 @@ def for_fused_kernels(mask: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
 
 
 def _without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
-    return tuple(slice(1 if statically_known_true(step == 0) else None) for step in tensor.stride())
+    """It compares no symbolic stride, since a region is traced without the symbols of the graph around it."""
+    return tuple(slice(1 if isinstance(step, int) and step == 0 else None) for step in tensor.stride())
 
 
 def fill(mask: torch.Tensor, dropped: bool, causal: bool) -> None:
