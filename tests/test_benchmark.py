@@ -7,6 +7,7 @@ import pytest
 import speedup
 import torch
 from harness import benchmark, compare, jobs, measure, models, runner
+from harness.workload import Workload
 from helpers import tasks
 from helpers.support import python
 
@@ -165,3 +166,17 @@ def test_a_busy_host_does_not_cut_tuning_short(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     record = benchmark.run_tasks({"only": tasks.tuning_deadline}, CONDITIONS, options())
     assert [it["name"] for it in record["results"]] == ["deadline inf"]
+
+
+def test_a_model_that_cannot_be_captured_is_timed_as_a_job_is(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture")
+
+    monkeypatch.setattr(measure, "_captured", refuse)
+    monkeypatch.setattr(timing, "busy_seconds", lambda run: run() / 1e6)
+    monkeypatch.setattr(timing, "wall_seconds", lambda run, _: 2 * run() / 1e6)
+    work = Workload("any", abs, (-8,))
+    assert measure.time_in_turns(work, {"eager": abs, "ours": lambda x: 4}, 3) == {
+        "eager": (8, 16),
+        "ours": (4, 8),
+    }

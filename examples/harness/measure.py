@@ -118,8 +118,17 @@ def prepare(work: Workload, side: str, caches: Path, exact: Any) -> tuple[Callab
 def time_in_turns(
     work: Workload, sides: Mapping[str, Callable[..., Any]], rounds: int
 ) -> dict[str, tuple[float, float]]:
-    """Median microseconds a call: replayed from a CUDA graph, and by the wall clock without one."""
-    once = min(_gpu_seconds(_captured(fn, [work.args]), lambda: None) for fn in sides.values())
+    """Median microseconds a call: replayed from a CUDA graph, and by the wall clock without one.
+
+    If any side cannot be captured, such as one that copies from the host, all are timed as jobs are.
+    """
+    try:
+        once = min(_gpu_seconds(_captured(fn, [work.args]), lambda: None) for fn in sides.values())
+    except RuntimeError as error:
+        if "captur" not in str(error):
+            raise
+        runs = {name: functools.partial(fn, *work.args) for name, fn in sides.items()}
+        return time_jobs_in_turns(runs, rounds)
     count = max(1, min(_MOST_CALLS, round(_TURN / once)))
     calls = [(*work.inputs, *map(torch.clone, work.weights)) for _ in range(count)]
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
