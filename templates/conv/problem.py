@@ -8,14 +8,13 @@ import sympy
 from torch._inductor.virtualized import V
 
 from inductor_ext._failure import Unsupported
-from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix
-from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor
+from inductor_ext.problem.tensor import Tensor
 
 from .. import matmul
-from ..heuristics import cost
+from ..heuristics import cost, cudnn
 from ..matmul.gemm import GemmProblem
 from .geometry import Axis, Geometry
 
@@ -87,29 +86,7 @@ class Problem(GemmProblem):
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
         """Estimates cuDNN and the pointwise kernel."""
-        has_idle_columns = self.taps > 1 and self.groups == 1 and self.on_tensor_cores
-        share = min(1, hint(self.n) / self.arch.vendor.conv_outputs) if has_idle_columns else 1
-        return cost.stock(self, epilogue) - cost.vendor(self) + self.cudnn_cycles(share)
-
-    def cudnn_cycles(self, share: float = 1) -> float:
-        """At this share of the peak rate. cuDNN is further from the GPU's limits than cuBLAS is."""
-        ideal, cudnn = cost.vendor(self, share) - self.arch.launch, self.arch.vendor
-        if self.depthwise:
-            arithmetic = hint(self.products) / (cudnn.depthwise_rate * self.device.sms)
-            real = cudnn.depthwise * cost.smooth_max(ideal, arithmetic)
-        elif self.channels * self.dtype.itemsize % TMA_ALIGNMENT:  # it pads them first
-            real = max(cudnn.conv_padded * ideal, self._on_padded_image())
-        else:
-            real = ideal * (cudnn.conv_taps if self.taps > 1 else 1)
-        return self.arch.launch + cudnn.conv_start + real
-
-    def _on_padded_image(self) -> float:
-        """Cycles for cuDNN where it pads a few channels, such as RGB, and multiplies the zeros too."""
-        vector = TMA_ALIGNMENT // self.dtype.itemsize
-        if self.dtype.itemsize != 2 or self.groups != 1 or self.channels > vector:
-            return 0
-        rate = self.device.sms * self.arch.vendor.conv_narrow_share * cost.peak_rate(self)
-        return hint(self.products) * vector / self.channels / rate
+        return cost.stock(self, epilogue) - cost.vendor(self) + cudnn.forward(self)
 
     def as_matmul(self) -> matmul.Problem | None:
         """The equal matmul, if the filter has one tap and the pixels that it reads are evenly spaced."""

@@ -13,7 +13,7 @@ from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.tensor import TMA_ALIGNMENT, Tensor, is_multiple
 
-from ..heuristics import cost
+from ..heuristics import cost, cudnn
 from ..matmul.gemm import GemmProblem
 from .problem import Problem
 
@@ -77,4 +77,4 @@ class WeightGradient(GemmProblem):
         return dataclasses.replace(self, tf32=False, conv=self.conv.without_tf32())
 
     def stock_cycles(self, epilogue: Epilogue) -> float:
-        return self.conv.cudnn_cycles() + cost.stock(self, epilogue) - cost.vendor(self)
+        return cudnn.weight_gradient(self.conv) + cost.stock(self, epilogue) - cost.vendor(self)

@@ -53,6 +53,9 @@ class Vendor:
     conv_narrow_share: float = 0.17  # of the peak rate, on 16-bit channels that it pads to one vector
     depthwise: float = 1.25  # factor
     depthwise_rate: float = 32  # multiply-adds
+    direct_output: float = 4  # for each output of cuDNN's direct kernel, which unusual depthwise layers get
+    direct_tap: float = 0.25  # and for each of its taps
+    conv_group_channels: int = 64  # with fewer in a group, only powers of two get the tensor cores
     strided_dgrad: float = 1.3  # factor over as many products without a stride
     strided_depthwise_dgrad: float = 3
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from helpers.convolutions import channels_last
 from helpers.support import decisions, f16, f32, matches_eager, meta, quarters
+from torch._inductor import config as inductor_config
 
 from inductor_ext import _target, config, testing
 from inductor_ext.autotune import extrapolation, tuning
@@ -169,3 +170,20 @@ def test_the_weight_gradient_of_a_large_filter_on_rgb_is_not_left_to_cudnn():
     sizes = (64, 64, 112, 112), (64, 3, 224, 224), (64, 3, 7, 7)
     args = [torch.empty(size, dtype=torch.bfloat16, memory_format=torch.channels_last) for size in sizes]
     assert "triton_tem_fused_wgrad" in testing.generated_code(gradient, *args)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "stride"),
+    [
+        pytest.param((8, 768, 1, 626), (768, 48, 1, 128), 1, id="48 channels in a group"),
+        pytest.param((64, 72, 32, 28), (72, 1, 5, 1), 1, id="an oblong depthwise filter"),
+        pytest.param((64, 48, 70, 70), (96, 1, 7, 7), 2, id="a channel multiplier"),
+    ],
+)
+def test_a_layer_for_which_cudnn_has_only_a_generic_kernel_is_not_left_to_it(image, filters, stride):
+    def layer(x, w):
+        return F.conv2d(x, w, stride=stride, groups=image[1] // filters[1])
+
+    with inductor_config.patch(force_layout_optimization=True), _target.over_budget(), decisions() as made:
+        testing.generated_code(layer, channels_last(meta(*image)), channels_last(meta(*filters)))
+    assert [decision.ours for decision in made] == [True]
