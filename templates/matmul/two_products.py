@@ -12,10 +12,12 @@ from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
-from inductor_ext.problem.matrix import Matrix
+from inductor_ext.problem.matrix import ROWS, Matrix
 from inductor_ext.problem.tensor import Tensor
 
+from .. import conv
 from ..base import Config, Strategy
+from ..conv import conv1x1
 from ..heuristics import cost
 from ..heuristics.tile import Tile
 from . import pingpong
@@ -26,8 +28,11 @@ from .problem import Problem
 # loads and stores more than `_FEW_TILES`.
 _MOST_SUMS, _FEW_TILES = 64, 3
 _MOST_WARPS = 8  # more would leave each thread fewer registers
+# A factor on the estimate. The registers of so many warps leave no room for a second program to hide waits.
+_ALONE_ON_AN_SM = 1.6
 _MOST_THIN_K = 64
 _LONGEST_SIDE = 128  # of a tile of `pingpong`. A larger one leaves no registers for the second product.
+_FEW_VECTORS = 4  # of one value a column, as a batch norm has. With more, the largest such tile spills.
 _FLOAT32_STEP = 16  # of K. Multiply-adds outside the tensor cores are unrolled, and hold their operands.
 
 
@@ -117,23 +122,28 @@ class WithThinSecond:
 
     def configs(self, problem: TwoProducts, epilogue: Epilogue) -> list[Config]:
         first, second = problem.first, problem.second
+        if isinstance(first, conv.Problem):
+            first = conv1x1.product_of(first)
         assert isinstance(first, Problem)
         if second.dtype not in HALVES or second.k > _MOST_THIN_K or second.bias or second.size[0] != 1:
             raise Unsupported(
                 f"the second product must be one of 16 bits, with no bias and a K up to {_MOST_THIN_K}"
             )
+        per_column = sum(not load.index.has(ROWS) for load in epilogue.loads)
+        largest = _LONGEST_SIDE**2 // (2 if per_column > _FEW_VECTORS else 1)
         return [
             dataclasses.replace(
                 config,
                 template="matmul/two_products_pingpong.py.jinja",
                 cycles=config.cycles + second.arch.load_latency + cost.traffic(second, 0),
-                problem=problem,
+                problem=dataclasses.replace(problem, first=first),
             )
             for config in pingpong.configs(first, epilogue)
             if not (config.options["looped"] or config.options["cooperative"])
             and len(config.options["parts"]) == 1
             and config.constants["CONSUMERS"] == 2
             and max(config.constants["BLOCK_M"], config.constants["BLOCK_N"]) <= _LONGEST_SIDE
+            and config.constants["BLOCK_M"] * config.constants["BLOCK_N"] <= largest
         ]
 
 
@@ -141,11 +151,12 @@ def _with_second(config: Config, problem: TwoProducts) -> Config:
     second, (rows, cols, step) = problem.second, (config.constants[f"BLOCK_{axis}"] for axis in "MNK")
     # No deeper than the first product's blocks, whose shared memory it takes over.
     step = _FLOAT32_STEP if second.exact_fp32 else Tile(rows, cols, step).cut_to(second).k
+    alone = _ALONE_ON_AN_SM if config.warps == _MOST_WARPS else 1
     return dataclasses.replace(
         config,
         template="matmul/two_products.py.jinja",
         constants={**config.constants, "SECOND_K": step},
-        cycles=config.cycles + _cycles(second, Tile(rows, cols, step), config),
+        cycles=alone * (config.cycles + _cycles(second, Tile(rows, cols, step), config)),
         problem=dataclasses.replace(problem, first=config.problem or problem.first),
     )
 
