@@ -5,7 +5,7 @@ python examples/speedup.py timm:mixer_b16_224 transformers:bert --batch 8 32 --n
 python examples/speedup.py resnet50 --train --no-max-autotune
 python examples/speedup.py --suite audio --no-max-autotune --profile
 python examples/speedup.py --published --no-max-autotune --profile --json figures.json --resume
-python examples/speedup.py --attention --no-max-autotune --no-freezing --processes 20
+python examples/speedup.py --attention --no-max-autotune --no-freezing --processes 22
 python examples/speedup.py --json docs/headline.json --chart headline.svg
 """
 

@@ -32,7 +32,7 @@ def main() -> int:
     with testing.interpreter() if interpreting else contextlib.nullcontext():
         for check in _selfcheck.ALL:
             passed, verdict = check.run("cpu" if interpreting else "cuda")
-            print(f"{check.op:14}{check.label:36}{verdict}", flush=True)
+            print(f"{check.op:19}{check.label:36}{verdict}", flush=True)
             failed |= not passed
     where = "in Triton's interpreter" if interpreting else "on the GPU"
     print(f"\nThe self-check {'FAILED' if failed else 'passed'} {where}.")

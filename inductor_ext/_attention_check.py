@@ -11,7 +11,7 @@ from ._failure import describe
 from .report import report
 
 _HEADS, _SIZE, _KEYS = 2, 24, 200
-_TOLERANCE = 4 * torch.finfo(torch.float16).eps
+_TOLERANCES = {torch.float16: 4 * torch.finfo(torch.float16).eps, torch.float32: 2**-16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,11 @@ class AttentionCheck:
     label: str
     """The strategy."""
     queries: int
-    op = "attention"
+    dtype: torch.dtype = torch.float16
+
+    @property
+    def op(self) -> str:
+        return "attention" if self.dtype == torch.float16 else "float32 attention"
 
     @property
     def _is_backward(self) -> bool:
@@ -33,7 +37,7 @@ class AttentionCheck:
     def operands(self, device: str) -> list[torch.Tensor]:
         """The mask is causal, and hides the first 70 keys too."""
         sizes = [(1, _HEADS, length, _SIZE) for length in (self.queries, _KEYS, _KEYS)]
-        floats = [torch.randn(size).to(device, torch.float16) for size in sizes]
+        floats = [torch.randn(size).to(device, self.dtype) for size in sizes]
         seen = torch.ones(1, 1, self.queries, _KEYS, dtype=torch.bool).tril(_KEYS - self.queries)
         seen[..., :70] = False
         return [*(x.requires_grad_(self._is_backward) for x in floats), seen.to(device)]
@@ -63,8 +67,9 @@ class AttentionCheck:
         except Exception as error:
             return False, f"FAILED: {describe(error)}"
         row = [row for row in report().rewrites if "attention" in row.op][-1]
+        tolerance = _TOLERANCES[self.dtype]
         right = all(
-            (x.cpu() - y).abs().max() <= _TOLERANCE * y.abs().max() for x, y in zip(got, exact, strict=True)
+            (x.cpu() - y).abs().max() <= tolerance * y.abs().max() for x, y in zip(got, exact, strict=True)
         )
         if not right or row.reason == "no candidate is left":
             return False, "FAILED: the result is wrong"
@@ -77,6 +82,7 @@ class AttentionCheck:
 
 CHECKS = (
     AttentionCheck("attention", queries=100),
+    AttentionCheck("attention", queries=100, dtype=torch.float32),
     AttentionCheck("attention_persistent", queries=100),
     AttentionCheck("attention_short", queries=100),
     AttentionCheck("attention_decode", queries=2),

@@ -44,8 +44,10 @@ def test_every_side_of_a_call_agrees_with_the_reference(small, name):
         }
     assert len(exact) == (4 if call.backward else 1)
     assert exact[0].isnan().any() == (name == "left_padded")
-    assert "cudnn" in errors and ("flash" in errors) == (call.mask is None)
-    assert all(0 < error < torch.finfo(bf16).eps / 2 for error in errors.values()), errors
+    narrow = call.dtype == bf16
+    assert ("cudnn" in errors, "flash" in errors) == (narrow, narrow and call.mask is None)
+    most = torch.finfo(bf16).eps / 2 if narrow else 2**-16
+    assert all(0 < error < most for error in errors.values()), errors
 
 
 def test_the_masks_hide_what_their_rows_say():
@@ -123,7 +125,7 @@ def test_one_option_gives_the_calls_the_models_and_the_jobs(monkeypatch):
     monkeypatch.setattr(benchmark, "require_gpu", lambda: None)
     monkeypatch.setattr(benchmark, "run", lambda workloads, _, jobs: asked.extend([*workloads, *jobs]))
     speedup.main(["--attention"])
-    assert len(asked) == 20  # as many as the manual's command compiles at once
+    assert len(asked) == 22  # as many as the manual's command compiles at once
     assert {"attention vit", "llama_8_layers, batch 4, tokens 2048, bfloat16, training", "prefill"} < {*asked}
 
 

@@ -21,7 +21,6 @@ KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 
-_DTYPE = torch.bfloat16
 _ALIGNMENT = 64  # of the rows of a mask that is added, in elements
 _MOST_SCORES = 1 << 26  # that the reference holds at once
 
@@ -39,6 +38,7 @@ class Call:
     """If it is given, there is one query, and K and V are a cache with so many heads."""
     warm_cache: bool = False
     """Whether all timed calls read one cache, which may then stay in L2."""
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def queries(self) -> int:
@@ -52,12 +52,12 @@ def _aligned(mask: Tensor) -> Tensor:
 
 def _bias_by_head(windows: int, call: Call, device: str) -> Tensor:
     _, heads, keys, _ = call.size
-    return _aligned(torch.randn(windows, heads, keys, keys, device=device).to(_DTYPE))
+    return _aligned(torch.randn(windows, heads, keys, keys, device=device).to(call.dtype))
 
 
 def _bias_by_sequence(call: Call, device: str) -> Tensor:
     batch, _, keys, _ = call.size
-    return _aligned(torch.randn(batch, 1, 1, keys, device=device).to(_DTYPE))
+    return _aligned(torch.randn(batch, 1, 1, keys, device=device).to(call.dtype))
 
 
 def _causal_and_padded(side: str, call: Call, device: str) -> Tensor:
@@ -91,6 +91,10 @@ CALLS = {
     "long_causal": Call((4, 32, 2048, 64), causal=True),
     "long_backward": Call((4, 32, 2048, 64), causal=True, backward=True),
     "long_decode": Call((1, 32, 32768, 128), cached_heads=8),
+    "float32": Call((32, 12, 257, 64), dtype=torch.float32),
+    "float32_padded": Call(
+        (4, 16, 1024, 128), functools.partial(_causal_and_padded, "right"), dtype=torch.float32
+    ),
 }
 
 
@@ -108,7 +112,7 @@ def workload(name: str, device: str = "cuda") -> Workload:
         return F.scaled_dot_product_attention(*args[-3:], mask, **options)
 
     # A model prepares its mask once for all layers, so the rivals are not charged for that.
-    prepared = _aligned(_added(_for_the_batch(masks[0], batch))) if masks else None
+    prepared = _aligned(_added(_for_the_batch(masks[0], batch), call.dtype)) if masks else None
 
     def by(kernel: SDPBackend) -> Callable[..., Tensor]:
         def attend_by_one_kernel(*args: Tensor) -> Tensor:
@@ -140,18 +144,18 @@ def _operands(call: Call, device: str) -> tuple[Tensor, ...]:
     batch, heads, keys, width = call.size
     if not call.cached_heads:
         return tuple(
-            torch.randn(batch, keys, 3, heads, width, device=device).to(_DTYPE).permute(2, 0, 3, 1, 4)
+            torch.randn(batch, keys, 3, heads, width, device=device).to(call.dtype).permute(2, 0, 3, 1, 4)
         )
     sizes = (heads, 1), (call.cached_heads, keys), (call.cached_heads, keys)
-    return tuple(torch.randn(batch, *size, width, device=device).to(_DTYPE) for size in sizes)
+    return tuple(torch.randn(batch, *size, width, device=device).to(call.dtype) for size in sizes)
 
 
 def _for_the_batch(mask: Tensor, batch: int) -> Tensor:
     return mask if len(mask) in (1, batch) else mask.repeat(batch // len(mask), 1, 1, 1)
 
 
-def _added(mask: Tensor) -> Tensor:
-    return torch.where(mask, 0.0, -math.inf).to(_DTYPE) if mask.dtype == torch.bool else mask
+def _added(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(mask, 0.0, -math.inf).to(dtype) if mask.dtype == torch.bool else mask
 
 
 @torch.enable_grad()
@@ -189,9 +193,9 @@ def _reference(call: Call, gradient: Tensor | None, *args: Tensor) -> list[Tenso
             scores = (shared @ k.mT).view(batch, heads, -1, keys) / math.sqrt(width)
             if call.mask:
                 mask = args[0].expand(-1, -1, call.queries, -1)[:, :, rows]
-                scores = scores + _added(_for_the_batch(mask, batch))
+                scores = scores + _added(_for_the_batch(mask, batch), call.dtype)
             if call.causal:
-                scores = scores + _added(rows[:, None] >= steps)
+                scores = scores + _added(rows[:, None] >= steps, call.dtype)
             result = (scores.softmax(-1).view(*shared.shape[:3], keys) @ v).view(batch, heads, -1, width)
         if gradient is not None:
             result.backward(gradient[:, :, rows].to(result.dtype))

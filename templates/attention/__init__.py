@@ -5,3 +5,4 @@ from . import backward, decode, flash, persistent, short
 #: In the order in which they are expected to win, where several serve a shape.
 FORWARD = (decode, persistent, short, flash)
 BACKWARD = (backward,)
+FLOAT32 = (flash,)

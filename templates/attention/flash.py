@@ -22,6 +22,11 @@ _WITH_MMA = {
     256: [(64, 32, 4, 2), (128, 32, 8, 2), (32, 32, 4, 2)],
     512: [(32, 32, 4, 2), (32, 32, 4, 1)],
 }
+_IN_FLOAT32 = {64: [(64, 32, 4, 2), (128, 32, 8, 2), (64, 64, 4, 2), (128, 64, 8, 2)]}
+# On other GPUs a wider head spills many registers.
+_IN_FLOAT32_ON_HOPPER = _IN_FLOAT32 | {
+    128: [(64, 32, 4, 2), (128, 32, 8, 2), (64, 16, 4, 2), (128, 16, 8, 2)]
+}
 
 
 def plans(shape: Shape) -> list[Plan]:
@@ -29,13 +34,16 @@ def plans(shape: Shape) -> list[Plan]:
     parts = -(-shape.value_size // _WIDEST)
     key_pieces, value_pieces = pieces(shape.key_size), pieces(min(shape.value_size, _WIDEST))
     depth, width = covered(key_pieces), covered(value_pieces)
-    table = _WITH_WGMMA if shape.has_wgmma else _WITH_MMA
-    tiles = next(tiles for widest, tiles in table.items() if max(depth, width) <= widest)
+    size, table = shape.dtype.itemsize, _WITH_WGMMA if shape.has_wgmma else _WITH_MMA
+    if size == 4:
+        table = _IN_FLOAT32_ON_HOPPER if shape.device.capability == (9, 0) else _IN_FLOAT32
+    tiles = next((tiles for widest, tiles in table.items() if max(depth, width) <= widest), [])
     if shape.hint(shape.heads * ceil_div(shape.queries, 128)) * parts < shape.device.sms:
         tiles = sorted(tiles, key=lambda tile: tile[0])  # shorter tiles give more SMs something to do
     found = []
     for rows, keys, warps, stages in tiles:
-        shared = 2 * rows * depth + stages * keys * (2 * (depth + width) + rows * shape.bias_bytes)
+        queries = rows * depth * (8 if size == 4 else size)  # in float32 they are held as two TF32 parts
+        shared = queries + stages * keys * (size * (depth + width) + rows * shape.bias_bytes)
         if fits(shape, shared, rows * (width + 1.25 * keys), warps):
             config = Config(
                 f"{NAME} {rows}x{keys} w{warps} s{stages}",

@@ -88,6 +88,17 @@ def test_the_first_plan(call, target):
         assert len(re.findall(r"ld\.global\S*\.b16", figures["ptx"])) <= 8
 
 
+@pytest.mark.parametrize("case", [(64, 90), *slow((128, 90), (64, 80), (64, 89), (64, 100))], ids=str)
+def test_float32_takes_three_products_in_tf32(case):
+    size, arch = case[0], f"sm_{case[1]}"
+    x = heads(4, 8, 1000, size).float()
+    (figures,) = offline.build_all(arch, sources_of(forward, x, x, seen(4, 1, 1000, 1000), arch=arch))
+    assert "error" not in figures, figures
+    assert figures["shared"] <= MODELS[arch].shared_per_program
+    assert figures["spilled"] <= offline.SPILL_LIMIT, figures["spilled"]
+    assert "cvt.rna.tf32.f32" in figures["ptx"]
+
+
 @pytest.mark.parametrize(
     "case", [(64, "256x64", True), *slow((64, "128x128", False), (512, "128x32", True))], ids=str
 )

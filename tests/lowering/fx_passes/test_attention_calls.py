@@ -399,6 +399,10 @@ def any_length(x, most=None):
     return x
 
 
+def with_its_logsumexp(q):
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, True)[:2]
+
+
 def weights_too(q):
     weights = (q @ q.mT).softmax(-1)
     return weights @ q, weights
@@ -408,7 +412,8 @@ def weights_too(q):
     ("fn", "x", "arch", "reason"),
     [
         (lambda q: sdpa(q, q, q, dropout_p=0.1), meta(2, 4, 64, 64), "sm_90", "dropout"),
-        (lambda q: sdpa(q, q, q), meta(2, 4, 64, 64, dtype=f32), "sm_90", "not all float16"),
+        (lambda q: sdpa(q, q, q), meta(2, 4, 64, 256, dtype=f32), "sm_90", "no kernel that is switched on"),
+        (with_its_logsumexp, meta(2, 4, 64, 64, dtype=f32), "sm_90", "not all float16"),
         (lambda q: sdpa(q, q, q), meta(2, 4, 64, 520), "sm_90", "no multiple of 8 up to 512"),
         (lambda q: sdpa(q, q, q), meta(2, 4, 2048, 64), "sm_90", "its sequences are long"),
         (lambda q: sdpa(q, q, q), any_length(meta(2, 4, 99, 64)), "sm_80", "may become so"),

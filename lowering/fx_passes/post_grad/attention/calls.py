@@ -54,6 +54,7 @@ def assemble(
     cap: float | None = None,
     causal: bool = False,
     without_keys: float = 0.0,
+    takes_float32: bool = False,
 ) -> Call:
     """Raises `Unsupported` if no kernel of ours can take the call. By default, `group` is the largest."""
     operands = {
@@ -63,7 +64,8 @@ def assemble(
     query, key, value = (operands[name] for name in ("query", "key", "value"))
     (queries, key_size), (keys, value_size) = _matrix(query), _matrix(value)
     head_scale = [operands["head_scale"]] if "head_scale" in operands else []
-    _require_dtypes([query, key, value], [*terms, *head_scale], next(iter(results.values())))
+    dtypes = (*HALVES, torch.float32) if takes_float32 else HALVES
+    _require_dtypes([query, key, value], [*terms, *head_scale], next(iter(results.values())), dtypes)
     if not all(size.is_number for size in (key_size, value_size)):
         raise Unsupported("the head size is dynamic")
     if any(size % _HEAD_STEP or not 0 < size <= _WIDEST_HEAD for size in (key_size, value_size)):
@@ -116,8 +118,10 @@ def _has_aligned_rows(source: Source) -> bool:
     return expression(along_a_row) == 1 and all(statically_known_true(step % unit == 0) for step in steps)
 
 
-def _require_dtypes(operands: Sequence[Source], terms: Sequence[Source], output: Result) -> None:
-    if output.dtype not in HALVES or any(it.example.dtype != output.dtype for it in operands):
+def _require_dtypes(
+    operands: Sequence[Source], terms: Sequence[Source], output: Result, dtypes: Sequence[torch.dtype]
+) -> None:
+    if output.dtype not in dtypes or any(it.example.dtype != output.dtype for it in operands):
         raise Unsupported("the operands and the result are not all float16, or all bfloat16")
     if any(term.example.dtype not in (torch.bool, torch.float32, *HALVES) for term in terms):
         raise Unsupported("a bias or a scale is neither boolean nor a float of at most 32 bits")

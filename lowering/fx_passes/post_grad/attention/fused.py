@@ -74,7 +74,9 @@ def parse(node: Node) -> Call | None:
             return None
         results = {"output": calls.result_where_it_is_read(read[0])}
         results |= {"logsumexp": calls.result(read[1])} if in_training else {}
-        return calls.assemble(node, operands, terms, results, **common)
+        # That op makes each float32 product from three in TF32, as we do, whether or not TF32 is allowed.
+        takes_float32 = node.target is EFFICIENT and not in_training
+        return calls.assemble(node, operands, terms, results, takes_float32=takes_float32, **common)
     if sizes(given["key"])[1] != sizes(given["value"])[1] or not {0, 1, 2} <= read.keys():
         raise Unsupported("only some of its gradients are needed, or its keys and values have unlike heads")
     if 3 in read and sizes(read[3]) != (images, heads, queries, sizes(given["key"])[2]):

@@ -31,7 +31,8 @@ def plans(call: Call) -> list[Plan]:
         raise Unsupported("this GPU has no tensor cores that Triton uses")
     if not everything and _stock_may_be_faster(call):
         raise Unsupported("not tuned: it has no mask, and its sequences are long or may become so")
-    strategies = attention.BACKWARD if call.is_backward else attention.FORWARD
+    forward = attention.FLOAT32 if shape.dtype == torch.float32 else attention.FORWARD
+    strategies = attention.BACKWARD if call.is_backward else forward
     offers = [
         [plan for plan in strategy.plans(shape) if re.search(config._only, plan.name)]
         for strategy in strategies
@@ -110,7 +111,7 @@ def _made_anyway(call: Call, inside: Sequence[Node]) -> list[Node]:
 
 
 def _agrees(call: Call, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    if got.dtype != torch.float32 or call.is_backward:
+    if got.dtype == call.shape.dtype or call.is_backward:
         return close(got, wanted)
     rows = slice(call.shape.hint(call.shape.queries))  # the logsumexp, which may be padded
     return torch.allclose(got[:, :, rows], wanted[:, :, rows], rtol=0, atol=_LOGSUMEXP_ERROR)
