@@ -12,12 +12,10 @@ from inductor_ext._sizes import hint
 from inductor_ext.problem.device import Device
 from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
-from inductor_ext.problem.matrix import ROWS, Matrix
+from inductor_ext.problem.matrix import Matrix
 from inductor_ext.problem.tensor import Tensor
 
-from .. import conv
 from ..base import Config, Strategy
-from ..conv import conv1x1
 from ..heuristics import cost
 from ..heuristics.tile import Tile
 from . import pingpong
@@ -32,7 +30,6 @@ _MOST_WARPS = 8  # more would leave each thread fewer registers
 _ALONE_ON_AN_SM = 1.6
 _MOST_THIN_K = 64
 _LONGEST_SIDE = 128  # of a tile of `pingpong`. A larger one leaves no registers for the second product.
-_FEW_VECTORS = 4  # of one value a column, as a batch norm has. With more, the largest such tile spills.
 _FLOAT32_STEP = 16  # of K. Multiply-adds outside the tensor cores are unrolled, and hold their operands.
 
 
@@ -122,28 +119,23 @@ class WithThinSecond:
 
     def configs(self, problem: TwoProducts, epilogue: Epilogue) -> list[Config]:
         first, second = problem.first, problem.second
-        if isinstance(first, conv.Problem):
-            first = conv1x1.product_of(first)
         assert isinstance(first, Problem)
         if second.dtype not in HALVES or second.k > _MOST_THIN_K or second.bias or second.size[0] != 1:
             raise Unsupported(
                 f"the second product must be one of 16 bits, with no bias and a K up to {_MOST_THIN_K}"
             )
-        per_column = sum(not load.index.has(ROWS) for load in epilogue.loads)
-        largest = _LONGEST_SIDE**2 // (2 if per_column > _FEW_VECTORS else 1)
         return [
             dataclasses.replace(
                 config,
                 template="matmul/two_products_pingpong.py.jinja",
                 cycles=config.cycles + second.arch.load_latency + cost.traffic(second, 0),
-                problem=dataclasses.replace(problem, first=first),
+                problem=problem,
             )
             for config in pingpong.configs(first, epilogue)
             if not (config.options["looped"] or config.options["cooperative"])
             and len(config.options["parts"]) == 1
             and config.constants["CONSUMERS"] == 2
             and max(config.constants["BLOCK_M"], config.constants["BLOCK_N"]) <= _LONGEST_SIDE
-            and config.constants["BLOCK_M"] * config.constants["BLOCK_N"] <= largest
         ]
 
 

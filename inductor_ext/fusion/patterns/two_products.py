@@ -26,7 +26,7 @@ from . import _matmul
 NAME = "two_products"
 
 _FOR_MATMUL = WithSecond(tensor_core), WithThinSecond()
-_FOR_CONVOLUTION = WithSecond(implicit_gemm), WithThinSecond()
+_FOR_CONVOLUTION = (WithSecond(implicit_gemm),)
 _MOST_FLOAT32_K = 64  # a float32 product runs outside the tensor cores, so it must be as thin as an adapter
 
 

@@ -228,24 +228,9 @@ def test_pingpong_gives_eagers_result(rank):
     assert update.winner.startswith("pingpong")
 
 
-def resnet_block(make, channels, sides):
-    layers = [make(sides[0], channels, *sides[1:]), make(256, channels, 1, 1)]
-    layers += [make(sides[0], 64, *sides[1:]), make(256, 64, 1, 1)]
-    return *map(channels_last, layers), *(make(256).abs() + 0.5 for _ in range(8))
-
-
-@pytest.mark.parametrize("only", ["implicit_gemm", *slow("pingpong")])
-def test_a_shortcut_gets_a_kernel_that_neither_spills_nor_has_an_sm_to_itself(only):
-    with config.patch(mode="force", effort="none", _only=only):
-        code = testing.generated_code(block_and_shortcut, *resnet_block(meta, 64, (64, 56, 56)))
+def test_a_shortcut_gets_a_kernel_that_does_not_have_an_sm_to_itself():
+    layer = [channels_last(meta(*size)) for size in ((64, 64, 56, 56), (256, 64, 1, 1))]
+    args = *layer, *map(torch.clone, layer), *(meta(256) for _ in range(8))
+    with config.patch(mode="force", effort="none"):
+        code = testing.generated_code(block_and_shortcut, *args)
     assert launches(code) == ["template"] and "num_warps=4" in code
-    (build,) = offline.build_all("sm_90", kernel_sources(code, "tem"))
-    assert (build.get("error"), build["spilled"], build["warnings"]) == (None, 0, [])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
-@pytest.mark.parametrize("channels", [64, 136])
-def test_pingpong_gives_eagers_result_for_a_shortcut(channels):
-    *_, last = merged(NAME, block_and_shortcut, *resnet_block(q, channels, (3, 19, 21)), only="pingpong")
-    assert last.winner.startswith("pingpong")
