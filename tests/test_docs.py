@@ -83,11 +83,10 @@ def test_the_readme_and_the_search_for_an_optimisation_at_fault(capsys, monkeypa
     with config.patch(disable=()):
         _, (made,) = run("README.md", "inductor-ext", torch=torch, model=mlp(), x=quarters(8, 16))
         assert made.ours and "addmm" in capsys.readouterr().out
-        first, *_ = made.optimisations
         report = type(inductor_ext.report())([made], [dataclasses.replace(made, optimisations=("upsample",))])
         monkeypatch.setattr(inductor_ext, "report", lambda: report)
         run("docs/troubleshooting.md", "The result differs", torch=torch, inductor_ext=inductor_ext)
-        assert config.disable == (first,)
+        assert config.disable == (min(made.optimisations),)
 
 
 def test_measuring_a_model(capsys):

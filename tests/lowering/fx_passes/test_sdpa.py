@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.attention import ATTENTION
+from helpers.gpu_attention import as_on_a_gpu
 from helpers.support import (
     DEVICE,
     INF,
@@ -18,7 +19,6 @@ from helpers.support import (
     meta,
     rewrites,
 )
-from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import _target, config, testing
 from inductor_ext.lowering.fx_passes.pre_grad import constants, masks
@@ -294,10 +294,11 @@ def test_heads_that_a_concatenation_holds_at_an_odd_offset_are_copied():
     assert not re.search(rf"cudnn_attention\.default.*\b{inside}\b", code)
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [bf16, f16])
 @pytest.mark.parametrize("hidden", ["-inf", "least", "false"])
-def test_a_query_that_sees_no_key_gets_what_eager_gives(hidden, dtype):
+@pytest.mark.parametrize("disable", [(), ATTENTION], ids=["our kernel", "stock's"])
+def test_a_query_that_sees_no_key_gets_what_eager_gives(disable, hidden, dtype):
     def fn(q, k, v, seen):
         least = -INF if hidden == "-inf" else torch.finfo(dtype).min
         mask = seen if hidden == "false" else torch.where(seen, 0.0, least).to(dtype)
@@ -306,9 +307,9 @@ def test_a_query_that_sees_no_key_gets_what_eager_gives(hidden, dtype):
     seen = torch.rand(2, 1, TOKENS, TOKENS, device=DEVICE) < 0.7
     seen[..., :3] = False
     args = heads(dtype), heads(dtype), heads(dtype), seen
-    with forced():
-        got, (code,) = run_and_get_code(torch.compile(fn), *args)
-    assert any("attention" in launch for launch in launches(code))
+    with as_on_a_gpu(), forced(), config.patch(disable=disable), rewrites() as made:
+        got = torch.compile(fn)(*args)
+    assert any(row.winner.startswith("sdpa_mask" if disable else "attention") for row in made)
     assert_same(got, fn(*args), atol=2e-2, rtol=2e-2)
 
 
