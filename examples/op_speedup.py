@@ -7,6 +7,7 @@ An op is OP[+STEP...]:SIZES[:DTYPE], or the name of a suite.
   bmm            BxMxNxK
   conv           INPUT,WEIGHT[,STRIDE], such as 64x3x224x224,64x3x7x7,2. The groups follow from the two
                  shapes. Padded to keep the size, unless the stride is the filter's side.
+  wgrad          As conv: the gradient of its weight
   digamma, copy  a count of elements
   pool           NxCxHxW: a 3x3 max pool of stride 2, forward and backward
   normed         MxNxK: a LayerNorm, an MLP from K to N and back with the steps between, and a residual
@@ -58,7 +59,7 @@ SUITES = {
         fp8+gelu:16384x3072x768 exactfp8+gelu:16384x3072x768 int8+gelu:16384x3072x768 int8weights:16x8192x8192
         mm:16x8192x8192 experts+silu:8x16384x4096x2048""",
     "language": """head:4096x128256x2048 chosen:64x8x1x1536x2048 chosen:64x8x1x2048x768
-        chosen:64x8x16x1536x2048 routed+silu:64x8x4096x1536x2048""",
+        chosen:64x8x16x1536x2048 routed+silu:64x8x4096x1536x2048 experts:64x16x1536x2048""",
     "dense": """conv+scale+relu:64x64x56x56,64x64x3x3 conv+scale+relu:64x128x28x28,128x128x3x3
         conv+scale+relu:64x256x14x14,256x256x3x3 conv+scale+relu:64x512x7x7,512x512x3x3
         conv+scale+add+relu:64x64x56x56,256x64x1x1 conv+scale+add+relu:64x256x14x14,1024x256x1x1
@@ -73,6 +74,8 @@ SUITES = {
         conv+bn+relu+pool:64x3x224x224,64x3x7x7,2 conv+norm+silu+to8:1x128x1024x1024,128x128x3x3
         conv+add+norm+silu+to8:1x512x256x256,512x512x3x3 normed+gelu:200704x384x96 normed+gelu:50176x768x192
         pool:64x64x112x112""",
+    "gradients": """wgrad:64x3x224x224,64x3x7x7,2 wgrad:64x64x56x56,64x64x3x3 wgrad:64x128x28x28,128x128x3x3
+        wgrad:64x256x14x14,256x256x3x3 wgrad:64x256x14x14,1024x256x1x1 wgrad:64x512x7x7,512x512x3x3""",
     "convs": """conv:8x320x64x64,320x320x3x3 conv+bn+relu:1x512x7x7,512x512x3x3
         conv:64x3x224x224,768x3x16x16,16 conv:64x3x224x224,96x3x4x4,4
         conv+bn+relu:64x128x56x56,128x4x3x3 conv+bn+relu:32x336x14x14,336x24x3x3

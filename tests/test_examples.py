@@ -53,6 +53,7 @@ def test_an_op_is_timed_and_written_as_json(tmp_path):
         ("conv+pool+norm+to3+add:1x4x9x9,8x4x1x1", (1, 3, 5, 5), 2 * (2592 + 600)),
         ("normed+gelu:2x3x4", (2, 4), 96),
         ("pool:1x2x5x6", (1, 2, 3, 3), 0),
+        ("wgrad:2x4x9x9,6x2x3x3,2", (6, 2, 3, 3), 10800),
         ("plainconv+scale:1x3x8,5x3x4,4", (1, 5, 2), 240),
     ],
 )

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ _RANKS = {"mm": 3, "linear": 3, "bmm": 4, "digamma": 1, "copy": 1, "pool": 4}
 _RANKS |= {op: n for op, (n, _) in LAYERS.items()}
 _SHAPE = r"[1-9]\d*(?:x[1-9]\d*)*"
 _SPEC = re.compile(
-    rf"(?P<op>{'|'.join(_RANKS)}|(?:plain)?conv)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
+    rf"(?P<op>{'|'.join(_RANKS)}|(?:plain)?conv|wgrad)(?P<steps>(?:\+\w+)*):(?P<sizes>{_SHAPE}(?:,{_SHAPE})*)"
     r"(?::(?P<dtype>bfloat16|float16|float32))?"
 )
 
@@ -53,6 +54,8 @@ def workload(spec: str, device: str = "cuda") -> Workload:
 
     if op.endswith("conv"):
         return _conv(spec, shapes, steps, normal, laid_out)
+    if op == "wgrad":
+        return _weight_gradient(spec, _Geometry.of(spec, shapes), laid_out, finish)
     if list(map(len, shapes)) != [_RANKS[op]]:
         raise ValueError(f"{spec!r} is neither an op nor a suite: {op} takes {_RANKS[op]} sizes")
     if op in LAYERS:
@@ -84,17 +87,52 @@ def _gradient(incoming: torch.Tensor, fn: Callable[..., torch.Tensor], x: torch.
     return torch.autograd.grad(fn(x), x, incoming.to(x.dtype))[0]
 
 
+class _Geometry(NamedTuple):
+    size: list[int]
+    filters: list[int]
+    stride: int
+    groups: int
+    padding: list[int]
+    sides: list[int]
+    """Of the result."""
+
+    @staticmethod
+    def of(spec: str, shapes: Sequence[list[int]]) -> "_Geometry":
+        size, filters, (stride, *more) = [*shapes, [1], [1]][:3]
+        if not 3 <= len(size) == len(filters) <= 5 or more or len(shapes) > 3:
+            raise ValueError(f"{spec!r} needs an input and a weight of 3 to 5 sizes, and at most one stride")
+        groups, taps = size[1] // filters[1], filters[2:]
+        if size[1] % filters[1] or filters[0] % groups:
+            raise ValueError(f"the channels of {spec!r} do not fall into groups")
+        padding = [0 if side == stride else side // 2 for side in taps]
+        sides = [
+            (n + 2 * pad - side) // stride + 1 for n, pad, side in zip(size[2:], padding, taps, strict=True)
+        ]
+        return _Geometry(size, filters, stride, groups, padding, sides)
+
+
+def _weight_gradient(
+    spec: str, geometry: _Geometry, laid_out: _Normal, finish: Callable[[torch.Tensor], torch.Tensor]
+) -> Workload:
+    size, filters, stride, groups, padding, sides = geometry
+    ones, only_the_weights = [1] * len(sides), [False, True, False]
+
+    def gradient(incoming: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        steps = [stride] * len(sides), padding, ones, False, [0] * len(sides), groups
+        return finish(
+            torch.ops.aten.convolution_backward(incoming, x, weight, None, *steps, only_the_weights)[1]
+        )
+
+    pixels = size[0] * math.prod(sides)
+    inputs = laid_out(size[0], filters[0], *sides, spread=pixels**-0.5), laid_out(*size)
+    return Workload(spec, gradient, inputs, (laid_out(*filters),), 2 * pixels * math.prod(filters))
+
+
 def _conv(
     spec: str, shapes: Sequence[list[int]], steps: Sequence[str], normal: _Normal, laid_out: _Normal
 ) -> Workload:
-    size, filters, (stride, *more) = [*shapes, [1], [1]][:3]
-    if not 3 <= len(size) == len(filters) <= 5 or more or len(shapes) > 3:
-        raise ValueError(f"{spec!r} needs an input and a weight of 3 to 5 sizes each, and at most one stride")
-    groups, taps = size[1] // filters[1], filters[2:]
-    if size[1] % filters[1] or filters[0] % groups:
-        raise ValueError(f"the channels of {spec!r} do not fall into groups")
-    padding = [0 if side == stride else side // 2 for side in taps]
-    sides = [(n + 2 * pad - side) // stride + 1 for n, pad, side in zip(size[2:], padding, taps, strict=True)]
+    size, filters, stride, groups, padding, sides = _Geometry.of(spec, shapes)
+    taps = filters[2:]
     convolve = (F.conv1d, F.conv2d, F.conv3d)[len(taps) - 1]
 
     def block(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
