@@ -67,6 +67,7 @@ class Pointers:
     unaligned_bytes: float = 16  # rate of loads that are narrower than 16 bytes
     scattered: float = 5  # for an element that is loaded or stored alone
     eight_warps: float = 1.08  # factor: few such programs share an SM, so little hides their waits
+    two_products_alone: float = 1.6  # a further factor: with two sets of sums, such a program fills an SM
     simple_share: float = 1 / 3  # of the float32 lanes
     #: (tile for any dtype, warps, share of the float32 lanes)
     tiled: tuple[tuple[Shape, int, float], ...] = (

@@ -26,8 +26,6 @@ from .problem import Problem
 # loads and stores more than `_FEW_TILES`.
 _MOST_SUMS, _FEW_TILES = 64, 3
 _MOST_WARPS = 8  # more would leave each thread fewer registers
-# A factor on the estimate. The registers of so many warps leave no room for a second program to hide waits.
-_ALONE_ON_AN_SM = 1.6
 _MOST_THIN_K = 64
 _LONGEST_SIDE = 128  # of a tile of `pingpong`. A larger one leaves no registers for the second product.
 _FLOAT32_STEP = 16  # of K. Multiply-adds outside the tensor cores are unrolled, and hold their operands.
@@ -143,7 +141,7 @@ def _with_second(config: Config, problem: TwoProducts) -> Config:
     second, (rows, cols, step) = problem.second, (config.constants[f"BLOCK_{axis}"] for axis in "MNK")
     # No deeper than the first product's blocks, whose shared memory it takes over.
     step = _FLOAT32_STEP if second.exact_fp32 else Tile(rows, cols, step).cut_to(second).k
-    alone = _ALONE_ON_AN_SM if config.warps == _MOST_WARPS else 1
+    alone = second.arch.pointers.two_products_alone if config.warps == _MOST_WARPS else 1
     return dataclasses.replace(
         config,
         template="matmul/two_products.py.jinja",
