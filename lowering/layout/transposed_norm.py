@@ -22,8 +22,8 @@ from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.benchmark import standalone
 from inductor_ext.autotune.region import Candidate, Region
 from inductor_ext.fusion import pending
+from inductor_ext.lowering import subgraph
 
-from ..fx_passes.post_grad.attention import subgraph
 from . import _liveness, _users
 
 aten = torch.ops.aten

@@ -24,9 +24,8 @@ from inductor_ext import _target
 from inductor_ext._sizes import at_the_first_call
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.region import Candidate, Region
+from inductor_ext.lowering import subgraph
 from inductor_ext.problem.dtypes import HALVES
-
-from .attention import subgraph
 
 NAME = "loss_gradient"
 

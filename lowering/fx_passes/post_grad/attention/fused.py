@@ -13,10 +13,11 @@ from torch.fx.operator_schemas import normalize_function
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._failure import Unsupported
+from inductor_ext.lowering import subgraph
 from inductor_ext.lowering.kernel.attention.call import Call, Source
 from inductor_ext.templates.attention.problem import HIDES
 
-from . import calls, sources, subgraph
+from . import calls, sources
 from .sources import aten, sizes
 
 CUDNN = aten._scaled_dot_product_cudnn_attention.default

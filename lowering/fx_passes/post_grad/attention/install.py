@@ -10,12 +10,13 @@ from torch.fx import Node
 
 from inductor_ext import _record
 from inductor_ext._failure import fallback_reason
+from inductor_ext.lowering import subgraph
 from inductor_ext.lowering.kernel.attention import lower
 from inductor_ext.lowering.kernel.attention.call import Call
 from inductor_ext.templates.attention.problem import Plan
 
 from .._nodes import as_lowering, metadata_of, take_the_place
-from . import fused, subgraph
+from . import fused
 from .sources import aten
 
 

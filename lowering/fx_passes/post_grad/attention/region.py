@@ -12,12 +12,13 @@ from inductor_ext import _target, config
 from inductor_ext._failure import Unsupported
 from inductor_ext.autotune.policy import NOISE
 from inductor_ext.autotune.region import Candidate, Region, close
+from inductor_ext.lowering import subgraph
 from inductor_ext.lowering.kernel.attention import lower
 from inductor_ext.lowering.kernel.attention.call import Call
 from inductor_ext.templates import attention
 from inductor_ext.templates.attention.problem import MaskForm, Plan
 
-from . import fused, inputs, subgraph
+from . import fused, inputs
 
 _SHORTLIST = (2, 1, 1)  # plans that are timed, of the first strategy that serves a call and of the next ones
 _LONG = 1024  # queries and keys, from which stock is not expected to lose a call without a mask

@@ -14,10 +14,11 @@ from torch._inductor import inductor_prims
 from torch.fx import Node
 
 from inductor_ext._failure import Unsupported
+from inductor_ext.lowering import subgraph
 from inductor_ext.lowering.kernel.attention.call import Call, Source
 from inductor_ext.problem.dtypes import HALVES
 
-from . import calls, padding, sources, subgraph
+from . import calls, padding, sources
 from .sources import CAST, aten, number, sizes
 
 PRODUCT = aten.bmm.default
