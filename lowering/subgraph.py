@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor.lowering import process_subgraph_nodes
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from inductor_ext._failure import Unsupported
@@ -53,8 +54,8 @@ def function(
     return run
 
 
-def module(inputs: Sequence[Node], results: Sequence[Node]) -> tuple[GraphModule, list[sympy.Expr]]:
-    """A copy of the nodes, which takes `inputs` and then the symbolic sizes that are returned with it."""
+def lowering(inputs: Sequence[Node], results: Sequence[Node]) -> Callable[..., tuple[Any, ...]]:
+    """Takes Inductor's IR for `inputs`, and lowers a copy of the nodes. The originals may be gone by then."""
     nodes, graph = between(inputs, results), Graph()
     read = dict.fromkeys(it for node in nodes for it in node.all_input_nodes)
     sizes = [node for node in read if isinstance(node.meta.get("val"), torch.SymInt)]
@@ -64,7 +65,8 @@ def module(inputs: Sequence[Node], results: Sequence[Node]) -> tuple[GraphModule
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in results])
-    return GraphModule({}, graph), [node.meta["val"].node.expr for node in sizes]
+    module, symbols = GraphModule({}, graph), [node.meta["val"].node.expr for node in sizes]
+    return lambda *values: tuple(process_subgraph_nodes(module, [*values, *symbols]))
 
 
 def text(inputs: Sequence[Node], results: Sequence[Node]) -> list[object]:

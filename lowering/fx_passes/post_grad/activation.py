@@ -4,7 +4,7 @@ before:  (x * 0.5 * (erf(x * 0.707) + 1)).to(bfloat16)
 after:   cheap_gelu(x).to(bfloat16)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch._inductor.lowering import lowerings, make_pointwise
 from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match, PatternExpr
 
 from inductor_ext import _record, _target
+from inductor_ext.lowering.fallback import guarded
 from inductor_ext.lowering.pointwise.math import activations
 from inductor_ext.problem.dtypes import HALVES
 
@@ -53,19 +54,30 @@ def _applies(match: Match) -> bool:
     )
 
 
+def _by_stock(pattern: Any, values: Mapping[str, Any]) -> Any:
+    """Lowers the ops that a pattern matched, which have left the graph."""
+    if isinstance(pattern, CallFunction):
+        return lowerings[pattern.fns[0]](*(_by_stock(arg, values) for arg in pattern.args))
+    return values[pattern.name] if isinstance(pattern, KeywordArg) else pattern
+
+
 def _rewrite(cheap: Callable[[Any], Any], form: PatternExpr) -> tuple[PatternExpr, Any, Any]:
-    def lower(match: Match, x: ir.TensorBox, dtype: torch.dtype, grad: Any = None) -> ir.TensorBox:
-        _record.rule("activation", match.output_node())
+    pattern = CallFunction(_CONVERT, form, KeywordArg("dtype"))
+
+    def ours(_: Any, x: ir.TensorBox, dtype: torch.dtype, grad: Any = None) -> ir.TensorBox:
         if grad is None:
             return make_pointwise(cheap, override_return_dtype=dtype)(x)
         return lowerings[_CONVERT](lowerings[aten.mul](grad, make_pointwise(cheap)(x)), dtype)
 
+    def stock(x: ir.TensorBox, **others: Any) -> Any:
+        return _by_stock(pattern, {"x": x, **others})
+
+    def lower(match: Match, x: ir.TensorBox, **others: Any) -> Any:
+        _record.rule("activation", match.output_node())
+        return guarded(cheap.__name__, ours, stock, x, **others)
+
     lower.__name__ = cheap.__name__
-    return (
-        CallFunction(_CONVERT, form, KeywordArg("dtype")),
-        _applies,
-        lower,
-    )
+    return pattern, _applies, lower
 
 
 REWRITES = [_rewrite(cheap, form) for cheap, form in _FORMS.items()]

@@ -10,13 +10,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import inductor_prims, ir
-from torch._inductor.lowering import range_mask
+from torch._inductor.lowering import full, range_mask
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch._inductor.virtualized import ops
 from torch.fx import Node
@@ -26,6 +26,8 @@ from inductor_ext import _target
 from inductor_ext.autotune import region_tuner
 from inductor_ext.autotune.benchmark.standalone import Operand
 from inductor_ext.autotune.region import Candidate, Region
+from inductor_ext.lowering import subgraph
+from inductor_ext.lowering.fallback import guarded
 from inductor_ext.lowering.layout import _users
 from inductor_ext.problem.dtypes import HALVES
 
@@ -144,6 +146,23 @@ def _applies(match: Match) -> bool:
     )
 
 
+def _lowering(pool: _Pool, node: Node, inputs: Sequence[Node], result: Node) -> Callable[..., Any]:
+    """Falls back on a copy of stock's nodes, since the benchmark lowered ours at fixed sizes only."""
+    # ATen's op also takes the image, of which it reads only the size.
+    images = [node.args[1]] if node.target is _BACKWARD else []
+    copy = subgraph.lowering([*inputs, *images], [result])
+
+    def stock(grad: ir.TensorBox, taps: ir.TensorBox, sides: Sequence[Any]) -> Any:
+        size = [*grad.get_size()[:2], *sides]
+        zeros = (full(size, 0, dtype=grad.get_dtype(), device=grad.get_device()) for _ in images)
+        return copy(grad, taps, *zeros)[0]
+
+    def max_pool_gradient(*args: Any) -> Any:
+        return guarded(_BACKWARD.overloadpacket.__name__, lambda _, *its: pool.by_taps(*its), stock, *args)
+
+    return as_lowering(max_pool_gradient, result.meta["val"])
+
+
 def _rewrite(match: Match, *_: Any, **__: Any) -> None:
     parsed = _parse(match.output_node())
     assert parsed
@@ -163,7 +182,7 @@ def _rewrite(match: Match, *_: Any, **__: Any) -> None:
     )
     if region_tuner.choose(region):
         with match.graph.inserting_before(result):
-            lowering = as_lowering(lambda *inputs: pool.by_taps(*inputs), example)
+            lowering = _lowering(pool, match.output_node(), [grad, taps], result)
             take_the_place(match.graph.call_function(lowering, (grad, taps, sides)), result)
         erase_back_to(result, [grad, taps])
 

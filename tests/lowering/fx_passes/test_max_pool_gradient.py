@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from helpers.convolutions import channels_last
 from helpers.support import DEVICE, INF, NAN, assert_same, bf16, f16, f32, forced, quarters, rewrites
 
-from inductor_ext import _target
+from inductor_ext import _failure, _stage, _target
 from inductor_ext.autotune import region_tuner
 from inductor_ext.lowering.fx_passes.post_grad import max_pool_gradient
 
@@ -59,6 +59,21 @@ def test_dynamic_sizes_need_no_recompile():
         for x in image(2, 8, 9, 11), image(3, 8, 5, 3):
             assert_same(gradient(compiled, x), gradient(pool, x), atol=0, rtol=0)
     assert applied(rows) == 1
+
+
+@pytest.mark.slow
+def test_stock_takes_over_if_ours_cannot_be_lowered_in_the_graph(monkeypatch):
+    def only_alone(*args, by_taps=max_pool_gradient._Pool.by_taps, **kwargs):
+        assert _stage.in_standalone(), "no"
+        return by_taps(*args, **kwargs)
+
+    monkeypatch.setattr(max_pool_gradient._Pool, "by_taps", only_alone)
+    monkeypatch.setattr(_failure, "fallback_reason", _failure.warn)  # which raises when ours is forced
+    compiled = torch.compile(pool := POOLS["overlapping"], dynamic=True)
+    with forced() as made, pytest.warns(UserWarning, match="lowering failed"):
+        for x in image(2, 8, 9, 11), image(3, 8, 10, 12):
+            assert_same(gradient(compiled, x), gradient(pool, x), atol=0, rtol=0)
+    assert {(row.op, row.ours) for row in made} == {("max_pool2d_with_indices_backward", False)}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from helpers.support import (
     assert_same,
     bf16,
     compiled,
+    decisions,
     every_value,
     f16,
     f32,
@@ -16,7 +17,8 @@ from helpers.support import (
 )
 from torch.nn.attention.flex_attention import flex_attention
 
-from inductor_ext import testing
+from inductor_ext import config, testing
+from inductor_ext.lowering.pointwise.math import activations
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -50,6 +52,24 @@ def test_the_gradient_of_gelu_for_all_65536_inputs(dtype):
 def test_only_16_bit_results_get_the_cheap_form(name):
     assert "ex2.approx" in testing.generated_code(ACTIVATIONS[name], meta(64))
     assert "ex2.approx" not in testing.generated_code(ACTIVATIONS[name], meta(64, dtype=f32))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [*ACTIVATIONS.values(), lambda x: torch.ops.aten.gelu_backward(x + 1, x)],
+    ids=[*ACTIVATIONS, "slope"],
+)
+def test_a_failure_of_the_cheap_form_gives_stocks_kernel(monkeypatch, fn):
+    def body():
+        (source,) = kernel_sources(testing.generated_code(fn, meta(64)))
+        return source[source.index("xoffset =") :]
+
+    with config.patch(disable=["activation"]):
+        stocks = body()
+    monkeypatch.setattr(activations, "approximate", lambda *_: 1 / 0)
+    with decisions() as made, pytest.warns(UserWarning, match="lowering failed"):
+        assert body() == stocks
+    assert {row.reason for row in made} == {"lowering failed: ZeroDivisionError: division by zero"}
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.lowering import process_subgraph_nodes
 from torch.fx import Node
 
 from inductor_ext import _record
@@ -45,7 +44,7 @@ def _lowering(
     call: Call, plan: Plan, inputs: Sequence[Node], same: dict[Node, Node], row: str
 ) -> Callable[..., Any]:
     """Falls back on a copy of stock's nodes, since the benchmark lowered the plan at fixed sizes only."""
-    stock, sizes = subgraph.module(inputs, [result.node for result in call.results.values()])
+    stock = subgraph.lowering(inputs, [result.node for result in call.results.values()])
     record = _record.rewrite_later(row, call.node)
 
     def attend(*values: Any) -> Any:
@@ -53,7 +52,7 @@ def _lowering(
             return lower.lower(call, plan, *values[: len(call.inputs)], same=same)
         except Exception as error:
             record(winner="stock", ours=False, reason=fallback_reason(error, "lowering attention"))
-            return tuple(process_subgraph_nodes(stock, [*values, *sizes]))
+            return stock(*values)
 
     return as_lowering(attend, _examples(call))
 
