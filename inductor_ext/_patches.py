@@ -124,6 +124,11 @@ KERNEL_TEXT = Patch(
     "define_kernel",
     "Nothing else sees the text of stock's kernels.",
 )
+LOAD = Patch(
+    f"{_INDUCTOR}.codegen.common:CSEProxy",
+    "load",
+    "Before 2.14 it drops the mask of a load that it serves from registers.",
+)
 REDUCTION_HINT = Patch(
     f"{_INDUCTOR}.codegen.simd_kernel_features:SIMDKernelFeatures",
     "reduction_hint",

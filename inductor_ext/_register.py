@@ -22,7 +22,7 @@ from torch.fx import Graph, GraphModule
 from . import _cache, _patches, _record, _stage, _switches, config, lowering
 from ._failure import falling_back
 from .autotune import budget, scheduler_pass
-from .codegen.inductor_kernels import divisions, hints, logits_in_place, memory_planning, pdl
+from .codegen.inductor_kernels import divisions, hints, logits_in_place, masked_loads, memory_planning, pdl
 from .fusion.patterns import PATTERNS
 from .lowering.fallback import guarded
 from .lowering.fx_passes.pre_grad import unused_logits
@@ -214,6 +214,11 @@ def _amend_stocks_kernel(
     return stock(scheduling, src_code, node_schedule, kernel)
 
 
+def _keep_the_mask(stock: Stock, handler: Any, name: str, index: Any) -> Any:
+    # This does not fall back, since stock's value would be wrong.
+    return masked_loads.corrected(handler, name, stock(handler, name, index))
+
+
 def _correct_the_reduction_hint(stock: Stock, node: Any) -> Any:
     hint = stock(node)
     with falling_back("correcting a reduction's hint"):
@@ -251,6 +256,7 @@ _HOOKS: dict[_patches.Patch, Callable[..., Any]] = {
     _patches.LAYOUT: _decide_the_layout,
     _patches.AFTER_FUSION: _select_after_fusion,
     _patches.KERNEL_TEXT: _amend_stocks_kernel,
+    _patches.LOAD: _keep_the_mask,
     _patches.REDUCTION_HINT: _correct_the_reduction_hint,
     _patches.MEMORY_PLAN: _correct_the_peak_estimate,
     _patches.GRAPH_MADE: _attach_the_decisions,

@@ -26,6 +26,7 @@ from inductor_ext.templates.base import Config
 
 from . import jinja
 from .config_kernel import ConfigKernel
+from .inductor_kernels.masked_loads import with_the_fill_value
 from .overrides import Overrides
 
 TILE = ("ROWS", "COLS")
@@ -43,14 +44,8 @@ class _FromRegisters(WrapperHandler):
         self._values = values
 
     def load(self, name: str, index: sympy.Expr) -> Any:
-        kernel = V.kernel
-        value = self._values.get((name, index), kernel.cse.store_cache.get(name))
-        if value is None:
-            return self._inner.load(name, index)
-        # Inductor leaves it to a bare masked load to supply the other value.
-        if kernel._load_mask and kernel._load_other is not None:
-            return self.where(kernel._load_mask, value, self.constant(kernel._load_other, value.dtype))
-        return value
+        value = self._values.get((name, index), V.kernel.cse.store_cache.get(name))
+        return self._inner.load(name, index) if value is None else with_the_fill_value(self, value)
 
 
 class TileKernel(ConfigKernel):
