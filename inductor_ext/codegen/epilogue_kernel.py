@@ -19,7 +19,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from inductor_ext.problem.dtypes import HALVES
 from inductor_ext.problem.epilogue import Epilogue
 from inductor_ext.problem.indexing import EpilogueRegion
-from inductor_ext.problem.matrix import COLS, ROWS, simplify
+from inductor_ext.problem.matrix import BATCH, COLS, ROWS, simplify
 from inductor_ext.problem.prologue import Prologue
 from inductor_ext.problem.tensor import is_multiple
 from inductor_ext.templates.base import Config
@@ -168,7 +168,8 @@ class TileKernel(ConfigKernel):
         index = simplify(index, self._size)
         shape = self._shape(index)
         code = jinja.code(index) if shape else f"tl.cast({jinja.code(index)}, {self.index_dtype})"
-        return IndexingOptions(code, OrderedSet(), None, False, index, shape)
+        # Inductor takes a scalar's shape from the symbols of its index, and does not know this one.
+        return IndexingOptions(code, OrderedSet(), None, False, index.xreplace({BATCH: sympy.S.One}), shape)
 
     def check_bounds(self, expr: sympy.Expr, size: sympy.Expr, lower: bool, upper: bool) -> None:
         if lower or upper:

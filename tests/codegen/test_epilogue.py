@@ -55,6 +55,19 @@ def test_kernels_launched(name):
     assert sorted(launches(code)) == sorted(kernels)
 
 
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: y + torch.arange(4, device=y.device)[:, None, None],
+        lambda y: F.pad(y[:-1], (0, 0, 0, 0, 0, 1), value=2),
+    ],
+    ids=["arange", "padding"],
+)
+def test_the_index_in_the_batch_as_a_value(finish):
+    (decision,) = matches_eager(lambda a, b: finish(a @ b), lambda: (q(4, 10, 32), q(4, 32, 48)))
+    assert decision.fused
+
+
 def test_a_refused_fusion_is_on_record():
     (decision,) = matches_eager(CASES["two orders"][0], lambda: (q(4, 10, 32), q(32, 48), q(4, 10, 48)))
     assert decision.fused == ()
