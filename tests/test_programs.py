@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers.gpu_attention import as_on_a_gpu
 from helpers.support import DEVICE, forced, significant_strides
+from programs.readers import with_readers
 from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
@@ -123,6 +124,18 @@ def faults(program, wanted):
 @pytest.mark.filterwarnings("error:inductor_ext")
 def test_a_program(seed):
     check(programs.program(seed))
+
+
+@pytest.mark.filterwarnings("error:inductor_ext")
+@pytest.mark.slow
+def test_a_program_with_further_readers(seed):
+    # Dynamo cannot trace its own graph of an autocast block, and a failure in it would leave autocast on.
+    families = [it for it in programs.FAMILIES if it is not programs.language.under_autocast]
+    try:
+        program = programs.program(seed, families, within=with_readers)
+    except torch._dynamo.exc.TorchRuntimeError as error:
+        pytest.skip(f"its ops reject their operands: {str(error)[:80]}")
+    check(program)
 
 
 @pytest.mark.filterwarnings("error:inductor_ext")

@@ -13,7 +13,7 @@ FAMILIES = [
 ]
 
 
-def program(seed, families=FAMILIES):
+def program(seed, families=FAMILIES, within=surround):
     """The families take turns, so any run of seeds has all of them."""
     draw, family = Draw(seed), families[seed % len(families)]
-    return surround(draw, family(draw), family.__name__)
+    return within(draw, family(draw), family.__name__)
