@@ -59,6 +59,7 @@ def test_only_16_bit_results_get_the_cheap_form(name):
     [*ACTIVATIONS.values(), lambda x: torch.ops.aten.gelu_backward(x + 1, x)],
     ids=[*ACTIVATIONS, "slope"],
 )
+@pytest.mark.slow
 def test_a_failure_of_the_cheap_form_gives_stocks_kernel(monkeypatch, fn):
     def body():
         (source,) = kernel_sources(testing.generated_code(fn, meta(64)))
