@@ -132,7 +132,7 @@ def test_a_program_with_further_readers(seed):
     # Dynamo cannot trace its own graph of an autocast block, and a failure in it would leave autocast on.
     families = [it for it in programs.FAMILIES if it is not programs.language.under_autocast]
     try:
-        program = programs.program(seed, families, within=with_readers)
+        program = programs.program(seed, families, wrap=with_readers)
     except torch._dynamo.exc.TorchRuntimeError as error:
         pytest.skip(f"its ops reject their operands: {str(error)[:80]}")
     check(program)

@@ -168,7 +168,8 @@ class TileKernel(ConfigKernel):
         index = simplify(index, self._size)
         shape = self._shape(index)
         code = jinja.code(index) if shape else f"tl.cast({jinja.code(index)}, {self.index_dtype})"
-        # Inductor takes a scalar's shape from the symbols of its index, and does not know this one.
+        # Given an empty shape, Inductor's `get_block_shape` derives one from the index's symbols, and
+        # raises on BATCH. That is one value for the whole tile, so a constant gives the same shape.
         return IndexingOptions(code, OrderedSet(), None, False, index.xreplace({BATCH: sympy.S.One}), shape)
 
     def check_bounds(self, expr: sympy.Expr, size: sympy.Expr, lower: bool, upper: bool) -> None:

@@ -13,7 +13,7 @@ FAMILIES = [
 ]
 
 
-def program(seed, families=FAMILIES, within=surround):
+def program(seed, families=FAMILIES, wrap=surround):
     """The families take turns, so any run of seeds has all of them."""
     draw, family = Draw(seed), families[seed % len(families)]
-    return within(draw, family(draw), family.__name__)
+    return wrap(draw, family(draw), family.__name__)

@@ -1,4 +1,4 @@
-"""Gives values in the middle of a program a further reader, which the pattern round them does not expect."""
+"""Adds readers to a program's intermediate values, which a fusion must then still compute correctly."""
 
 import dataclasses
 
@@ -58,11 +58,14 @@ def _is_readable(node):
     return node.op.startswith("call") and is_float and value.ndim > 0 and value.numel() > 0
 
 
-def add_to_graph(draw, module, most=3):
-    """Appends the readers' results to the graph's. Each reads straight away, or after all other ops."""
+def _add_readers(draw, module):
+    """Adds one to three readers as outputs of the graph, and returns a description of them.
+
+    Each is placed either right after the value that it reads, or after all other ops.
+    """
     graph, names = module.graph, []
     output, values = graph.output_node(), [node for node in graph.nodes if _is_readable(node)]
-    for value in draw.sample(values, min(len(values), draw.randint(1, most))):
+    for value in draw.sample(values, min(len(values), draw.randint(1, 3))):
         number = draw.randrange(len(READERS))
         with graph.inserting_before(draw.choice([value.next, output])):
             reader = graph.call_function(read, (number, value))
@@ -73,16 +76,17 @@ def add_to_graph(draw, module, most=3):
 
 
 def read(number, y):
+    """FX's generated code calls a function by its name, which a lambda lacks."""
     return READERS[number](y)
 
 
 def with_readers(draw, program, name):
-    """Sizes are static, since the graph is captured at one size."""
+    """The program with readers added. Its sizes are static, since the graph is captured at one size."""
     backward = program.differentiable and draw.chance(0.25)
     operands = (lambda: program.calls()[0]) if program.calls else (lambda: program.operands(0))
     args = operands()
     module, inputs = _captured(program.fn, args)
-    name += " backward" * backward + f" reading {add_to_graph(draw, module)}"
+    name += " backward" * backward + f" reading {_add_readers(draw, module)}"
     positions = {id(x): position for position, x in enumerate(args)}
     sources = [(positions.get(id(x)), x) for x in inputs]
 
