@@ -200,7 +200,7 @@ def _gpu_times(sides: Sides) -> Iterator[str]:
 def _against_full(started: Sequence[Sides]) -> None:
     """Compiles the untimed sides all at once. They take turns on the GPU, to tune and to be timed."""
     turns.join()
-    with turns.compiling(), ThreadPoolExecutor(len(started)) as threads:
+    with ThreadPoolExecutor(len(started)) as threads:
         compiling = {threads.submit(_compile_untimed, it): it for it in started if not it.failed}
         for done in as_completed(compiling):
             sides = compiling[done]

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import speedup
@@ -20,44 +22,69 @@ def options(*arguments):
     return benchmark.parser("").parse_args(list(map(str, arguments)))
 
 
+@pytest.fixture
+def locks(tmp_path, monkeypatch):
+    """A folder of their own, for the runner and for its tasks."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+
 @pytest.mark.slow
-def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # for the locks
-    file, started = tmp_path / "figures.json", tmp_path / "started"
+def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(locks, tmp_path):
+    file = tmp_path / "figures.json"
     first = {
-        "waits": functools.partial(tasks.waits_for_the_machine, started),
-        "hangs": functools.partial(tasks.hangs, started),
+        "works": tasks.is_timed,
+        "hangs": tasks.hangs,
         "crashes": tasks.crashes,
         "raises": tasks.raises,
         "large": functools.partial(tasks.lacks_memory_once, tmp_path / "tried"),
     }
     benchmark.run_tasks(first, CONDITIONS, options("--json", file, "--processes", 5, "--timeout", 20))
     stored = json.loads(file.read_text())
-    assert [(it["task"], it["name"]) for it in stored["results"]] == [("waits", "waited"), ("large", "alone")]
+    assert [(it["task"], it["name"]) for it in stored["results"]] == [("works", "timed"), ("large", "alone")]
     assert stored["failures"] == {
         "hangs": "it took longer than 20 s",
         "crashes": "its process ended with status 7",
         "raises": "ValueError: no such model",
     }
 
-    second = {"waits": tasks.raises, "raises": functools.partial(tasks.figures, "mended")}
+    second = {"works": tasks.raises, "raises": functools.partial(tasks.figures, "mended")}
     benchmark.run_tasks(second, CONDITIONS, options("--json", file, "--resume"))
     stored = json.loads(file.read_text())
-    assert [it["name"] for it in stored["results"]] == ["alone", "waited", "mended"]
+    assert [it["name"] for it in stored["results"]] == ["alone", "timed", "mended"]
     assert (stored["commit"], sorted(stored["failures"])) == ("abc", ["crashes", "hangs"])
 
 
 @pytest.mark.slow
-def test_at_the_deadline_the_tasks_that_have_compiled_are_timed(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    started = tmp_path / "started"
-    both = {
-        "waits": functools.partial(tasks.waits_for_the_machine, started),
-        "hangs": functools.partial(tasks.hangs, started),
-    }
+def test_a_task_that_is_still_compiling_at_the_deadline_is_given_up(locks):
+    both = {"works": tasks.is_timed, "hangs": tasks.hangs}
     record = benchmark.run_tasks(both, CONDITIONS, options("--processes", 2, "--deadline", 15))
-    assert [it["task"] for it in record["results"]] == ["waits"]
+    assert [it["task"] for it in record["results"]] == ["works"]
     assert record["failures"] == {"hangs": "it was still compiling at the deadline"}
+
+
+@pytest.mark.slow
+def test_other_tasks_pause_while_one_is_timed_and_the_next_does_not_wait_for_them(locks, tmp_path):
+    work, done = tmp_path / "work", tmp_path / "done"
+    three = {
+        "long": functools.partial(tasks.keeps_a_worker_busy, work, done),
+        "short": functools.partial(tasks.watches, work),
+        "next": functools.partial(tasks.touches, done),
+    }
+    record = benchmark.run_tasks(three, CONDITIONS, options("--processes", 2, "--timeout", 120))
+    assert [it["name"] for it in record["results"]] == ["busy", "alone", "touched"]
+
+
+@pytest.mark.slow
+def test_the_tasks_of_another_command_pause_too(locks, tmp_path):
+    work, done = tmp_path / "work", tmp_path / "done"
+    long = {"long": functools.partial(tasks.keeps_a_worker_busy, work, done)}
+    short = {"short": functools.partial(tasks.watches, work)}
+    with ThreadPoolExecutor(1) as other:
+        busy = other.submit(benchmark.run_tasks, long, CONDITIONS, options("--timeout", 120))
+        record = benchmark.run_tasks(short, CONDITIONS, options("--timeout", 120))
+        done.touch()
+    assert [it["name"] for it in record["results"] + busy.result()["results"]] == ["alone", "busy"]
 
 
 def test_figures_of_another_commit_are_neither_resumed_nor_lost(tmp_path):
@@ -162,8 +189,7 @@ def test_a_dynamic_run_serves_another_height_and_width_without_recompiling():
 
 
 @pytest.mark.slow
-def test_a_busy_host_does_not_cut_tuning_short(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def test_a_busy_host_does_not_cut_tuning_short(locks):
     record = benchmark.run_tasks({"only": tasks.tuning_deadline}, CONDITIONS, options())
     assert [it["name"] for it in record["results"]] == ["deadline inf"]
 

@@ -46,13 +46,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         type=positive,
         default=1800,
         metavar="SECONDS",
-        help="give up a workload after so long, not counting its waits for others (default 1800)",
+        help="give up a workload after so long, not counting its waits for the GPU (default 1800)",
     )
     options.add_argument(
         "--deadline",
         type=positive,
         metavar="SECONDS",
-        help="give up the workloads that are still compiling after so long, and time the rest",
+        help="give up a workload that is still compiling so long after its start",
     )
     options.add_argument("--report", action="store_true", help="print what was chosen")
     options.add_argument("--profile", action="store_true", help="split the time by kernel")

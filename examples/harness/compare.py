@@ -38,6 +38,9 @@ def _progress(name: str, step: str) -> None:
 
 def _start_up(caches: Path) -> None:
     """The first compile of a process starts Inductor's workers. No side should pay for that."""
+    # This loads cuDNN and cuBLAS, which would otherwise take seconds of a turn on the GPU.
+    x = torch.zeros(8, 8, 8, 8, device=jobs.DEVICE)
+    torch.conv2d(x, x @ x)
     torch.backends.cudnn.benchmark = True
     with measure.compiling("start-up", caches):
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=jobs.DEVICE))

@@ -1,10 +1,10 @@
 """Runs each task in a process of its own, so that one which fails, crashes or runs late loses only itself."""
 
+import collections
 import dataclasses
 import faulthandler
 import json
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import tempfile
@@ -20,6 +20,7 @@ from torch._inductor import config as inductor_config
 from . import turns
 
 CORES = len(os.sched_getaffinity(0))
+_POLL_SECONDS = 0.02
 
 #: Gives something that JSON can hold. It must be picklable.
 Task = Callable[[], Any]
@@ -35,45 +36,44 @@ class Ending:
 def run(
     tasks: Mapping[str, Task], processes: int, seconds: float, deadline: float | None = None
 ) -> Iterator[tuple[str, Ending]]:
-    """Each task's label and ending, as they come. A task may take `seconds`, apart from its waits for others.
+    """Each task's label and ending, as they come. A task may take `seconds`, besides its waits for the GPU.
 
-    Tasks start in batches of `processes`, since one that starts later would disturb the timing of the rest.
-    Those that run out of memory beside others are run again alone. One that is still compiling `deadline`
-    seconds after its batch has started is given up, so that the rest can be timed.
+    Up to `processes` run at once, and the next starts as soon as one ends. Those that run out of memory
+    beside others are run again alone. One that is still compiling `deadline` seconds after its start is
+    given up.
     """
-    labels, again = list(tasks), []
-    for start in range(0, len(labels), processes):
-        batch = {label: tasks[label] for label in labels[start : start + processes]}
-        for label, ending in _side_by_side(batch, seconds, deadline):
-            if ending.out_of_memory and len(batch) > 1:
-                again.append(label)
-            else:
-                yield label, ending
-    for label in again:
-        yield from _side_by_side({label: tasks[label]}, seconds, deadline)
+    again, processes = {}, min(processes, len(tasks))
+    for label, ending in _side_by_side(tasks, processes, seconds, deadline):
+        if ending.out_of_memory and processes > 1:
+            again[label] = tasks[label]
+        else:
+            yield label, ending
+    yield from _side_by_side(again, 1, seconds, deadline)
 
 
 def _side_by_side(
-    tasks: Mapping[str, Task], seconds: float, deadline: float | None
+    tasks: Mapping[str, Task], processes: int, seconds: float, deadline: float | None
 ) -> Iterator[tuple[str, Ending]]:
-    context, running = multiprocessing.get_context("spawn"), {}
-    end = deadline and time.time() + deadline
-    with tempfile.TemporaryDirectory() as folder:
+    context, waiting = multiprocessing.get_context("spawn"), collections.deque(enumerate(tasks))
+    running: dict[Any, tuple[str, Path, float | None]] = {}
+    with tempfile.TemporaryDirectory() as folder, turns.running_tasks() as pause_on_request:
         try:
-            for number, (label, task) in enumerate(tasks.items()):
-                file = Path(folder, f"{number}.json")
-                process = context.Process(target=_work, args=(task, file, seconds, end, len(tasks)))
-                process.start()
-                running[process.sentinel] = label, process, file
-            while running:
-                # A task's children, such as compile workers, may hold its sentinel open after it has died.
-                multiprocessing.connection.wait(list(running), timeout=1)
-                for sentinel in [key for key, (_, process, _) in running.items() if not process.is_alive()]:
-                    label, process, file = running.pop(sentinel)
+            while waiting or running:
+                if waiting and len(running) < processes:
+                    number, label = waiting.popleft()
+                    file, end = Path(folder, f"{number}.json"), deadline and time.time() + deadline
+                    process = context.Process(
+                        target=_work, args=(tasks[label], file, seconds, end, processes)
+                    )
+                    process.start()
+                    running[process] = label, file, end
+                time.sleep(_POLL_SECONDS)
+                pause_on_request([process.pid for process in running])
+                for process in [process for process in running if not process.is_alive()]:
+                    label, file, end = running.pop(process)
                     yield label, _ending(file, process.exitcode, seconds, end)
         finally:
-            for _, process, _ in running.values():
-                process.kill()
+            turns.send([process.pid for process in running], signal.SIGKILL)
 
 
 def _ending(file: Path, status: int | None, seconds: float, end: float | None) -> Ending:
@@ -88,6 +88,7 @@ def _ending(file: Path, status: int | None, seconds: float, end: float | None) -
 
 
 def _work(task: Task, file: Path, seconds: float, end: float | None, processes: int) -> None:
+    os.setpgid(0, 0)
     faulthandler.register(signal.SIGALRM, chain=True)  # shows where it was, then lets the signal end it
     signal.setitimer(signal.ITIMER_REAL, seconds)
     turns.join(end)

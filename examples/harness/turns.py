@@ -1,5 +1,7 @@
 """Lets several processes compile side by side, and take the one GPU in turns for whatever is timed.
 
+While one of them takes its final times, the runners that started the others pause those.
+
 The locks are file locks, so a process that dies or is killed gives them up. All of a user's commands share
 them, so two checkouts can be compared in one run.
 """
@@ -14,7 +16,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +30,7 @@ from inductor_ext.autotune.region_tuner import RegionTuner
 
 T = TypeVar("T")
 
-_folder: Path | None = None  # of the locks. A process that runs alone needs none.
+_joined = False  # a process that runs alone needs no locks
 _deadline: float | None = None
 _held = threading.local()
 
@@ -38,10 +40,8 @@ def join(deadline: float | None = None) -> None:
 
     `deadline` is on the clock of `time.time`.
     """
-    global _folder, _deadline
-    _deadline = deadline
-    _folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")
-    _folder.mkdir(exist_ok=True)
+    global _joined, _deadline
+    _joined, _deadline = True, deadline
     # On a busy host, the default budget would run out before what a compile that is alone gets timed.
     budget.DEADLINE = math.inf
     benchmarker.benchmark_gpu = _in_turn(benchmarker.benchmark_gpu)
@@ -54,37 +54,79 @@ def join(deadline: float | None = None) -> None:
 
 def gpu() -> contextlib.AbstractContextManager[None]:
     """A block in which no other process times or verifies a kernel."""
-    return _lock("gpu", fcntl.LOCK_EX)
+    return _lock("gpu")
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """A block that keeps the host busy, and may run kernels outside its turns. It has a deadline."""
+    """A block that must end by the deadline, or the process ends."""
     if _deadline is not None:
         # It shows where the process was, and ends it. A signal would not do: Triton's LLVM swallows SIGUSR1.
         faulthandler.dump_traceback_later(max(_deadline - time.time(), 0.01), exit=True)
     try:
-        with _lock("machine", fcntl.LOCK_SH):
-            yield
+        yield
     finally:
         if _deadline is not None:
             faulthandler.cancel_dump_traceback_later()
 
 
-def alone() -> contextlib.AbstractContextManager[None]:
-    """A block that starts once no process is `compiling`, and has the machine to itself."""
-    return _lock("machine", fcntl.LOCK_EX)
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """A block that has the machine to itself. It starts once every runner has paused its other tasks."""
+    with gpu():  # first, so that no task is paused while it times a kernel
+        if _joined:
+            _file("requester").write_text(str(os.getpid()))
+        with _lock("request"), _lock("machine"):
+            yield
 
 
 @contextlib.contextmanager
-def _lock(name: str, kind: int) -> Iterator[None]:
-    if _folder is None or getattr(_held, name, False):
+def running_tasks() -> Iterator[Callable[[Collection[int]], None]]:
+    """For a runner. It must often call what this yields, with the process IDs of its tasks.
+
+    If some process has asked to be `alone`, that call pauses the others until it is done.
+    """
+    with open(_file("machine"), "w") as machine, open(_file("request"), "w") as request:
+
+        def pause_on_request(tasks: Collection[int]) -> None:
+            try:
+                fcntl.flock(request, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                others = set(tasks) - {int(_file("requester").read_text() or 0)}
+                send(others, signal.SIGSTOP)
+                fcntl.flock(machine, fcntl.LOCK_UN)
+                fcntl.flock(request, fcntl.LOCK_SH)
+                fcntl.flock(machine, fcntl.LOCK_SH)
+                send(others, signal.SIGCONT)
+            fcntl.flock(request, fcntl.LOCK_UN)
+
+        fcntl.flock(machine, fcntl.LOCK_SH)
+        yield pause_on_request
+
+
+def send(tasks: Collection[int], which: signal.Signals) -> None:
+    """Signals each task and its compile workers. Once it has started, a task leads a process group."""
+    for task in tasks:
+        for kill in (os.kill, os.killpg):
+            with contextlib.suppress(ProcessLookupError):
+                kill(task, which)
+
+
+def _file(name: str) -> Path:
+    folder = Path(tempfile.gettempdir(), f"inductor_ext_turns_{os.getuid()}")
+    folder.mkdir(exist_ok=True)
+    return folder / name
+
+
+@contextlib.contextmanager
+def _lock(name: str) -> Iterator[None]:
+    if not _joined or getattr(_held, name, False):
         yield
         return
-    with open(_folder / f"{name}.lock", "w") as file:
+    with open(_file(name), "w") as file:
         left, _ = signal.setitimer(signal.ITIMER_REAL, 0)  # a wait does not count against the time limit
         with stopwatch.step("waiting for a turn", on_budget=False):
-            fcntl.flock(file, kind)
+            fcntl.flock(file, fcntl.LOCK_EX)
         signal.setitimer(signal.ITIMER_REAL, left)
         setattr(_held, name, True)
         try:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import torch
@@ -21,26 +22,40 @@ def raises():
 
 
 def crashes():
-    with turns.gpu():
+    with turns.alone():  # so the others are paused, and every lock is held
         os._exit(7)
 
 
-def hangs(started):
+def hangs():
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # as in a process that has built a Triton kernel
     with turns.compiling():
-        started.touch()
         time.sleep(600)
 
 
-def waits_for_the_machine(started):
-    """Whether the task that hangs had to end before this one got the machine."""
-    with turns.gpu():  # which the task that crashes must have given up
-        pass
-    while not started.exists():
-        time.sleep(0.05)
-    before = time.monotonic()
+def is_timed():
     with turns.alone():
-        return figures("waited" if time.monotonic() - before > 1 else "did not wait")
+        return figures("timed")
+
+
+def keeps_a_worker_busy(work, done):
+    with subprocess.Popen(f"until [ -e {done} ]; do echo >> {work}; sleep 0.01; done", shell=True):
+        return figures("busy")
+
+
+def watches(work):
+    """Whether the worker of another task went on while this one was timed."""
+    while not work.exists():
+        time.sleep(0.05)
+    with turns.alone():
+        time.sleep(0.2)  # for the signal to arrive
+        before = work.read_text()
+        time.sleep(1)
+        return figures("alone" if work.read_text() == before else "disturbed")
+
+
+def touches(file):
+    file.touch()
+    return figures("touched")
 
 
 def lacks_memory_once(tried):
