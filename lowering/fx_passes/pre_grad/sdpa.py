@@ -23,7 +23,7 @@ from inductor_ext.autotune import region_tuner
 from inductor_ext.lowering.layout import strided_reads
 from inductor_ext.problem.dtypes import HALVES
 
-from . import _graph, checkpoints, masks, sdpa_forms
+from . import _graph, checkpoints, masks, repeats, sdpa_forms
 from ._graph import example
 from .sdpa_forms import BY_TOKEN, Change, laid_out, order_of
 from .updates import Updates
@@ -40,10 +40,12 @@ def rewrite(graph: Graph) -> bool:
     # All are planned before any is made, since the new nodes have no examples.
     updates = Updates(graph)
     changes = _for_inference(graph, updates) | _for_training(graph)
+    several_copies = sum(change.copies_mask for change in changes.values()) > 1
+    originals = repeats.originals(graph, updates) if several_copies else {}
     copies: dict[tuple[Node, torch.dtype], Node] = {}
     for node, change in changes.items():
         mask: Any = _graph.arguments(node, _PARAMETERS).get("attn_mask")
-        shared = mask, example(node).dtype
+        shared = originals.get(mask, mask), example(node).dtype
         if change.copies_mask and shared in copies:
             change = Change({"attn_mask": copies[shared]}, reorders_query=change.reorders_query)
         _apply(change, node)

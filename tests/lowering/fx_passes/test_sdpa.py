@@ -226,6 +226,36 @@ def test_layers_share_the_copy_of_a_mask_that_stays_as_it_is(between, copies):
     assert len({call["attn_mask"] for call in calls}) == copies
 
 
+def masked(bias, low=-9.0):
+    places = torch.arange(TOKENS, device=DEVICE)
+    return torch.where((places[:, None] >= places[None, :]).view(1, 1, TOKENS, TOKENS), bias, low).transpose(
+        2, 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("second_mask", "copies"),
+    [
+        (masked, 1),
+        (lambda bias: masked(bias, -1.0), 2),
+        (lambda bias: masked(bias.neg_()), 2),
+        (lambda bias: masked(bias).neg_(), 2),
+    ],
+    ids=["equal", "another number", "its input is updated", "it is updated"],
+)
+def test_layers_that_each_make_the_same_mask_share_its_copy(second_mask, copies):
+    """As T5's do. Inductor would store the copies of several layers at once."""
+
+    def fn(q, table):
+        bias = table * 2
+        y = sdpa(q, q, q, attn_mask=masked(bias))
+        return sdpa(y, q, q, attn_mask=second_mask(bias))
+
+    calls = all_rewritten(fn, heads(), torch.randn(TOKENS, TOKENS, device=DEVICE, dtype=bf16))
+    assert [call["attn_mask"].target for call in calls] == ["clone", "clone"]
+    assert len({call["attn_mask"] for call in calls}) == copies
+
+
 def test_very_low_numbers_in_a_mask_keep_their_order():
     def fn(q, mask):
         return sdpa(q, q, q, attn_mask=mask.T)
