@@ -90,6 +90,11 @@ def sabotage(monkeypatch, name, old, new):
     monkeypatch.setattr(TemplateKernel, "epilogue_code", edited)
 
 
+def alternating(count):
+    """Two float32 values in turns, which bfloat16 rounds to 1 and -1. Their rounding errors do not cancel."""
+    return torch.where(torch.arange(count, device=DEVICE) % 2 == 0, 1.0038, -0.9981)
+
+
 def verified(pattern, fn, *args, only=""):
     """Whether the pattern's kernel passes the real verification. Needs the `clock` fixture."""
     with config.patch(mode="force", _only=only), decisions() as made, warnings.catch_warnings():

@@ -8,14 +8,12 @@ a tile does not have, so ours adds up the element at hand.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import sympy
 import torch
-from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.scheduler import BaseSchedulerNode
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext._failure import Unsupported
@@ -32,33 +30,16 @@ from . import _conv
 NAME = "norm_moments"
 
 
-class _AsStored(WrapperHandler):
-    """Rounds what the kernel has computed and stored. The norm's second pass reads it from memory."""
-
-    def __init__(self, stored: Collection[str]) -> None:
-        super().__init__(V.get_ops_handler())
-        self._stored = stored
-
-    def load(self, name: str, index: sympy.Expr) -> Any:
-        value = self._inner.load(name, index)
-        if name not in self._stored:
-            return value
-        dtype = V.graph.get_dtype(name)
-        return self._inner.to_dtype(self._inner.to_dtype(value, dtype, use_compute_types=False), dtype)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Addend(PlacedNode):
     """Runs in place of the node that stores the means, the squares or the counts."""
 
     moments: ImageMoments
-    stored: Collection[str]
 
-    def run(self) -> None:
+    def _body(self) -> None:
         width, target = self.moments.size[2], self.moments.target
         pixel = FloorDiv(ROWS, width), ModularIndexing(ROWS, 1, width)
-        with V.set_ops_handler(_AsStored(self.stored)):
-            value = ops.to_dtype(self.moments.load([sympy.S.Zero, COLS, *pixel]), torch.float32)
+        value = ops.to_dtype(self.moments.load([sympy.S.Zero, COLS, *pixel]), torch.float32)
         totals = ops.reduction(torch.float32, torch.float32, "welford_reduce", value)
         part = target.buffers.index(self.node.node.get_name())
         ops.store_reduction(target.buffers[part], target.indices[part], totals[part])
@@ -87,9 +68,8 @@ def _region(
         raise Unsupported("the norm is of another image than the result")
     if {*reader.get_buffer_names()} - {*schedule.unneeded([reader])} != {*slots}:
         raise Unsupported("stock has arranged the norm's kernels in another way")
-    stored = frozenset(store.buffer for store in group.epilogue.stores) - {output.buffer}
     nodes = [node for node in reader.get_nodes() if node.node.get_name() in slots]
-    addends = tuple(_Addend(node, (), moments, stored) for node in nodes)
+    addends = tuple(_Addend(node, (), moments, rounded=group.epilogue.computed) for node in nodes)
     if {name for name, _ in Trace.of(addends).loads} - {dep.name for dep in reader.read_writes.reads}:
         raise Unsupported("the norm's input is stored after its first kernel")
     require_safe(addends)

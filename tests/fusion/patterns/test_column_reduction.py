@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.clock import sabotage
+from helpers.clock import alternating, sabotage, verified
 from helpers.convolutions import Conv, channels_last
 from helpers.dynamic import at_each_size
 from helpers.support import (
@@ -54,6 +54,14 @@ def assert_accurate(fn, args, got):
 @pytest.mark.parametrize("rows", [2048, 2001])
 def test_a_bias_gradient(rows):
     check(bias_gradient, q(rows, 32), q(32, 72), q(rows, 72))
+
+
+def test_the_sums_are_of_the_rounded_values(clock):
+    def fn(x, w):
+        y = (x @ w * 2**-20 + alternating(len(x))[:, None]).bfloat16()
+        return y, y.sum(0)
+
+    assert verified(SUMS, fn, q(2048, 32).bfloat16(), q(32, 72).bfloat16())
 
 
 CONVOLUTIONS = {

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import offline
+from helpers.clock import alternating, verified
 from helpers.convolutions import Conv, channels_last, picking
 from helpers.dynamic import at_each_size
 from helpers.support import (
@@ -141,8 +142,19 @@ def test_sums_that_go_to_another_image_fail_verification(clock, monkeypatch, tmp
     torch.testing.assert_close(got, squeezed(DEPTHWISE)(*args))
 
 
+def test_the_sums_are_of_the_rounded_values(clock):
+    """Here each channel has two values, which cancel, while their rounding errors add up."""
+    conv = Conv((2, 8, 32, 32), (8, 1, 3, 3), padding=1, dtype=bf16)
+
+    def fn(x, w):
+        y = (conv(x, w) * 2**-20 + alternating(32)).bfloat16()
+        return y, y.mean((2, 3), keepdim=True)
+
+    assert verified("image_mean", fn, *conv.operands(), only="depthwise_nhwc")
+
+
 def test_verification_tells_rounding_from_a_lost_pixel():
-    """Stock adds up the stored values, and ours those before rounding. Of so many sums, some cancel."""
+    """Of so many sums, some cancel."""
     values = torch.randn(4, 49, 64, 480)  # by slot, pixel, image and channel
     stock, ours = values.bfloat16().float().sum(1), values.sum(1)
     assert verify._equal_in_total([ours], [stock], bf16)
