@@ -17,7 +17,6 @@ FUSIONS = (
 #: Other ways to compute a region of the graph. Each is timed and verified against stock's code for it.
 REGIONS = {
     "group_norm": "sums whole pixels of a channels-last image",
-    "transposed_norm": "stores a norm's rows densely, and transposes them in a kernel of its own",
     "upsample": "resizes in one pointwise kernel",
     "upsample_conv": "runs 2x upsampling and the convolution after it as one transposed convolution",
     "pooling": "averages an image in short runs of pixels",
@@ -68,3 +67,6 @@ RULES = {
 }
 
 NAMES = (*STRATEGIES, *FUSIONS, *REGIONS, *RULES)
+
+#: Optimisations that earlier releases had. `config.disable` still takes their names.
+REMOVED = ("transposed_norm",)

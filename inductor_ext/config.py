@@ -9,6 +9,7 @@ import typing as _t
 import warnings as _warnings
 
 from ._optimisations import NAMES as _NAMES
+from ._optimisations import REMOVED as _REMOVED
 
 __all__ = ["budget", "disable", "effort", "mode", "patch"]
 
@@ -41,7 +42,7 @@ def _optimisations(value: _t.Any, source: str) -> tuple[str, ...]:
     if not isinstance(value, _t.Iterable):
         raise ValueError(f"{source} must be names of optimisations, in a string or a list, not {value!r}")
     names = value.replace(",", " ").split() if isinstance(value, str) else list(value)
-    if unknown := [name for name in names if name not in _NAMES]:
+    if unknown := [name for name in names if name not in (*_NAMES, *_REMOVED)]:
         raise ValueError(f"{source}: no optimisation is named {unknown[0]!r}; there are {', '.join(_NAMES)}")
     return tuple(sorted(set(names)))
 

@@ -27,7 +27,6 @@ from .layout import (
     realize,
     separable_pool,
     strided_reads,
-    transposed_norm,
     upsample,
 )
 from .pointwise import activation, linspace, shrink, special
@@ -51,7 +50,6 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     **shrink.LOWERINGS,
     **special.LOWERINGS,
     **strided_reads.LOWERINGS,
-    **transposed_norm.LOWERINGS,
     **upsample.LOWERINGS,
 }
 

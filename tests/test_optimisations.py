@@ -87,7 +87,6 @@ PROGRAMS = {
     ),
     "bias_grad": (lambda g, x: (g.T @ x, g.sum(0)), meta(16384, 768), meta(16384, 768)),
     "group_norm": (lambda x, w: F.conv2d(F.group_norm(x, 4), w), image(16, 64, 128, 128), W),
-    "transposed_norm": (lambda x: F.layer_norm(x, (768,)).mT.contiguous(), meta(8, 196, 768)),
     "upsample": (lambda x: F.interpolate(x, (56, 56), mode="bilinear"), X),
     "upsample_conv": (
         lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2), w, padding=1),
@@ -280,6 +279,11 @@ def test_a_wrong_name_gets_the_right_ones_and_changes_nothing(value, message):
     with pytest.raises(ValueError, match=message):
         config.disable = value
     assert config.disable == ()
+
+
+def test_the_name_of_a_removed_optimisation_is_still_taken():
+    with config.patch(disable="transposed_norm,cat"):
+        assert config.disable == ("cat", "transposed_norm")
 
 
 @pytest.mark.slow

@@ -24,7 +24,6 @@ from inductor_ext.lowering.layout import (
     pooling,
     realize,
     separable_pool,
-    transposed_norm,
     upsample,
 )
 
@@ -49,7 +48,6 @@ def rules_for_any_size(monkeypatch):
         pooling,
         realize,
         separable_pool,
-        transposed_norm,
         upsample,
     ):
         monkeypatch.setattr(rule, "_LARGE", 1)

@@ -33,9 +33,9 @@ class PlacedNode:
     def run(self) -> None:
         """Runs the node's body under the current ops handler."""
         with V.set_ops_handler(_Rounding(self.rounded)) if self.rounded else contextlib.nullcontext():
-            self._body()
+            self._compute()
 
-    def _body(self) -> None:
+    def _compute(self) -> None:
         kept = len(self.node.get_ranges()[0])
         self.node._body(list(self.indices[:kept]), list(self.indices[kept:]))
 

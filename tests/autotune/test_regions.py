@@ -18,7 +18,7 @@ from inductor_ext.autotune.benchmark.timer import Timing
 from inductor_ext.autotune.region_benchmark import RegionTuner
 from inductor_ext.lowering.fx_passes.post_grad import bmm_to_mm
 from inductor_ext.lowering.kernel import log_softmax
-from inductor_ext.lowering.layout import group_norm, pooling, separable_pool, transposed_norm, upsample
+from inductor_ext.lowering.layout import group_norm, pooling, separable_pool, upsample
 from inductor_ext.report import OVER_BUDGET, Report
 
 sdpa = F.scaled_dot_product_attention
@@ -53,11 +53,6 @@ PROGRAMS = {
         random(8),
     ),
     "group_norm patches": lambda: (lambda x: F.group_norm(x, 1), channels_last(random(2, 16, 2, 4))),
-    "transposed_norm": lambda: (
-        lambda x, w: F.layer_norm(x, (16,), w).mT.contiguous(),
-        random(2, 5, 32)[..., 16:],
-        random(16),
-    ),
     "upsample": lambda: (lambda x: F.interpolate(x, (9, 11), mode="bilinear"), random(1, 3, 4, 5)),
     "pooling": lambda: (
         lambda x, w: F.conv2d(x, w).relu().mean((2, 3)),
@@ -118,7 +113,6 @@ def run(clock, monkeypatch):
     monkeypatch.setattr(separable_pool, "_LARGE", 1)
     monkeypatch.setattr(log_softmax, "_LARGE", 1)
     monkeypatch.setattr(log_softmax, "_LONG_ROW", 1)
-    monkeypatch.setattr(transposed_norm, "_LARGE", 1)
     monkeypatch.setattr(group_norm, "_LEAST_FOR_PATCHES", 1)
     monkeypatch.setattr(group_norm._users, "feeds_channels_last", lambda *_: True)
 
@@ -222,7 +216,6 @@ def test_a_volume_is_timed_with_a_copy_only_if_it_is_an_input(run, monkeypatch, 
         ("pooling", [2, 3], False),
         ("separable_pool max", [], False),
         ("group_norm patches", [], False),
-        ("transposed_norm", [], False),
     ],
 )
 @pytest.mark.filterwarnings("error:inductor_ext")

@@ -38,7 +38,7 @@ class _Addend(PlacedNode):
     source: Access
     target: ColumnSum
 
-    def _body(self) -> None:
+    def _compute(self) -> None:
         value = ops.load(self.source.buffer, self.source.index)
         total = ops.reduction(torch.float32, torch.float32, "sum", value)
         ops.store_reduction(self.target.buffers[0], self.target.indices[0], total)

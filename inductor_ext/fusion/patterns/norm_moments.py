@@ -36,7 +36,7 @@ class _Addend(PlacedNode):
 
     moments: ImageMoments
 
-    def _body(self) -> None:
+    def _compute(self) -> None:
         width, target = self.moments.size[2], self.moments.target
         pixel = FloorDiv(ROWS, width), ModularIndexing(ROWS, 1, width)
         value = ops.to_dtype(self.moments.load([sympy.S.Zero, COLS, *pixel]), torch.float32)
