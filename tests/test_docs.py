@@ -148,13 +148,11 @@ def test_the_recipe_for_changing_sizes():
     assert made.ours
 
 
-@pytest.mark.parametrize(
-    ("heading", "left_out"), [("The suite", "frozen"), ("The jobs", None), ("Training", "`blocks:")]
-)
-def test_the_headline_follows_from_the_benchmarks(heading, left_out):
+@pytest.mark.parametrize("heading", ["The suite", "The jobs", "Training"])
+def test_the_headline_follows_from_the_benchmarks(heading):
     header, *rows = re.findall(r"^\| (.*) \|$", section("docs/benchmarks.md", heading), re.M)
     column = header.split(" | ").index("Speedup")
-    speedups = [float(row.split(" | ")[column][:-1]) for row in rows if not (left_out and left_out in row)]
+    speedups = [float(row.split(" | ")[column][:-1]) for row in rows]
     anchor = heading.lower().replace(" ", "-")
     (line,) = re.findall(rf"^\|.*benchmarks.md#{anchor}\).*", (ROOT / "README.md").read_text(), re.M)
     wanted = (f"{of(speedups):.2f}x" for of in (statistics.geometric_mean, statistics.median, min))

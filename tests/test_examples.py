@@ -181,9 +181,8 @@ def test_the_chart_is_drawn_from_the_stored_figures(tmp_path):
     pytest.importorskip("matplotlib")
     figures = EXAMPLES.parent / "docs/headline.json"
     speedup.main(["--json", str(figures), "--chart", str(tmp_path / "chart.svg")])
-    for picture in (tmp_path / "chart.svg", figures.with_suffix(".svg")):
-        for result in json.loads(figures.read_text())["results"]:
-            assert f"{result['speedup']:.2f}x" in picture.read_text()
+    for result in json.loads(figures.read_text())["results"]:
+        assert f"{result['speedup_over_default']:.2f}x" in (tmp_path / "chart.svg").read_text()
 
 
 def test_a_chart_needs_figures(capsys):

@@ -1,6 +1,7 @@
 """From `speedup.py --published` to the manual's tables, with scripted times."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -128,6 +129,16 @@ def test_the_table_of_another_section_is_not_overwritten(measured):
 
 def test_the_manual_has_the_tables_of_the_stored_run():
     readme, benchmarks, stored = pages(ROOT)
-    if "commit" not in (run := json.loads(stored)):
-        pytest.skip("the manual's tables come from separate runs")
+    run = json.loads(stored)
+    assert not list(published.faults(run))
     assert (published.readme(readme, run), published.benchmarks(benchmarks, run)) == (readme, benchmarks)
+
+
+def test_the_manual_has_the_chart_of_the_stored_run():
+    results = published.charted(json.loads(pages(ROOT)[2]))["results"]
+    speeds = [
+        f"{sides['default']['gpu_us'] / sides[side]['gpu_us']:.2f}x"
+        for side in ("eager", "default", "freezing", "ours")
+        for sides in (result["sides"] for result in results)
+    ]
+    assert re.findall(r">(\d+\.\d\dx)<", (ROOT / "docs/headline.svg").read_text()) == speeds

@@ -39,7 +39,7 @@ FAMILIES = {
         Run("lraspp_mobilenet_v3_large", 16, channels_first=True),
         Run("transformers:segformer", 16, channels_first=True),
     ],
-    # No kernel or constant was chosen with these in view.
+    # No kernel was designed for these. They add float32, autocast and dynamic sizes.
     "held_out": [
         Run("shufflenet_v2_x1_0", 128, "float32", channels_first=True),
         Run("timm:ghostnetv2_100", 64, "float16", channels_first=True, autocast=True),
