@@ -50,7 +50,7 @@ class Vendor:
     conv_taps: float = 1.15  # factor for a filter of several taps
     conv_outputs: int = 80  # with several taps, cuDNN is no faster for fewer output channels than this
     conv_padded: float = 2  # factor if cuDNN must pad the channels first
-    conv_narrow_share: float = 0.17  # of the peak rate, on 16-bit channels that it pads to one vector
+    conv_narrow_share: float = 0.17  # of the peak rate, on channels that it pads to one vector. Less in TF32.
     depthwise: float = 1.25  # factor
     depthwise_rate: float = 32  # multiply-adds
     direct_output: float = 4  # for each output of cuDNN's direct kernel, which unusual depthwise layers get

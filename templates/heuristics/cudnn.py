@@ -43,8 +43,8 @@ def _without_tensor_cores(conv: "Problem") -> float:
 
 
 def _on_padded_image(conv: "Problem", vector: int) -> float:
-    """Where it pads a few 16-bit channels, such as RGB, to one vector, and multiplies the zeros too."""
-    if conv.dtype.itemsize != 2 or conv.groups != 1 or conv.channels >= vector:
+    """Where it pads a few channels, such as RGB, to one vector, and multiplies the zeros too."""
+    if conv.exact_fp32 or conv.groups != 1 or conv.channels >= vector:
         return 0
     rate = conv.device.sms * conv.arch.vendor.conv_narrow_share * cost.peak_rate(conv)
     return hint(conv.products) * vector / conv.channels / rate
