@@ -37,6 +37,16 @@ class Im2col(GemmProblem):
     def of(conv: Problem, bundle: int = 1) -> "Im2col":
         return Im2col(conv=conv, bundle=bundle, groups=conv.groups // bundle, **conv.common)
 
+    @staticmethod
+    def with_whole_patches(conv: Problem) -> "Im2col":
+        """As `of`, but reads a channels-first patch embedding along the rows of its patches, by vectors."""
+        last = conv.axes[-1]
+        if conv.groups == 1 and last.step == 1 and 1 < conv.channels < last.taps == last.stride:
+            by_rows = Im2col.of(conv.with_channels_as_an_axis())
+            if by_rows.vector > 1:
+                return by_rows
+        return Im2col.of(conv)
+
     @property
     def inputs(self) -> dict[str, Tensor]:
         return self.conv.inputs

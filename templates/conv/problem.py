@@ -88,6 +88,21 @@ class Problem(GemmProblem):
         """Estimates cuDNN and the pointwise kernel."""
         return cost.stock(self, epilogue) - cost.vendor(self) + cudnn.forward(self)
 
+    def with_channels_as_an_axis(self) -> "Problem":
+        """The equal convolution of one channel, whose filters span a further axis. It needs one group."""
+
+        def unsqueezed(tensor: Tensor) -> Tensor:
+            (count, *sizes), (step, *steps) = tensor.size, tensor.stride
+            return dataclasses.replace(
+                tensor, size=(count, sympy.S.One, *sizes), stride=(step, sympy.S.Zero, *steps)
+            )
+
+        x, weights = self.x, self.weights
+        axis = Axis(x.size[1], sympy.S.One, self.channels, 1, 0, 1, x.stride[1], weights.stride[1])
+        return dataclasses.replace(
+            self, x=unsqueezed(x), weights=unsqueezed(weights), axes=(axis, *self.axes)
+        )
+
     def as_matmul(self) -> matmul.Problem | None:
         """The equal matmul, if the filter has one tap and the pixels that it reads are evenly spaced."""
         if self.taps > 1 or self.groups > 1 or any(axis.padding for axis in self.axes):

@@ -192,7 +192,7 @@ def test_a_layer_for_which_cudnn_has_only_a_generic_kernel_is_not_left_to_it(ima
 @pytest.mark.parametrize("dtype", [f16, f32])
 def test_a_patch_embedding_is_not_left_to_cudnn(dtype):
     """In TF32, cuDNN takes 777 us for this one on an H200, where its products alone need 40."""
-    with _target.over_budget(), decisions() as made:
+    with inductor_config.patch(layout_optimization=False), _target.over_budget(), decisions() as made:
         image, filters = meta(64, 3, 224, 224, dtype=dtype), meta(768, 3, 32, 32, dtype=dtype)
         testing.generated_code(lambda x, w: F.conv2d(x, w, stride=32), image, filters)
     assert [decision.ours for decision in made] == [True]

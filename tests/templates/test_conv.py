@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import offline
 from helpers.convolutions import Conv
 from helpers.support import (
     DEVICE,
@@ -12,6 +13,7 @@ from helpers.support import (
     bf16,
     f32,
     forced,
+    meta,
     verify_every_config,
 )
 from helpers.support import quarters as q
@@ -49,6 +51,14 @@ SHORT = {
     "plain 1x1": Conv((3, 24, 4, 6), (40, 24, 1, 1), last=False),
     "1-D": Conv((2, 12, 70), (20, 12, 5), stride=2, padding=2, last=False),
 }
+PLAIN_PATCHES = {
+    "whole vectors": Conv((2, 3, 24, 32), (40, 3, 8, 8), stride=8, last=False),
+    "14 wide": Conv((3, 3, 28, 42), (24, 3, 14, 14), stride=14, dtype=bf16, last=False),
+    "padded and ragged": Conv((2, 2, 11, 20), (24, 2, 3, 8), (2, 8), (1, 3), (2, 1), last=False),
+    "dilated": Conv((1, 3, 8, 32), (24, 3, 4, 4), stride=4, dilation=(1, 2), last=False),
+    "1-D": Conv((2, 2, 96), (20, 2, 16), stride=16, dtype=f32, last=False),
+    "video": Conv((2, 3, 4, 8, 16), (24, 3, 2, 4, 8), stride=(2, 4, 8), last=False),
+}
 WINDOWS = {
     "3x3": Conv((2, 24, 9, 10), (24, 1, 3, 3), padding=1, dtype=bf16),
     "5x5 strided": Conv((2, 40, 9, 11), (40, 1, 5, 5), stride=2, padding=2),
@@ -78,6 +88,7 @@ def cases(strategy, convs, marks=()):
 
 CASES = [
     *cases("implicit_gemm", DENSE | SHORT),
+    *cases("implicit_gemm", PLAIN_PATCHES),
     *cases("implicit_gemm", {"exact float32": Conv((2, 70, 6, 7), (36, 35, 4, 4), padding=1, dtype=f32)}),
     *cases("implicit_gemm .* split", {"long": LONG}),
     *cases("weight_stationary .* stages", SHORT),
@@ -144,12 +155,24 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(strategy, name):
     assert_same(got.cpu().contiguous(), wanted.to(conv.dtype).contiguous())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [bf16, f32])
+def test_a_channels_first_patch_embedding_is_loaded_ahead(dtype):
+    """Only loads of 16 bytes can be copied to shared memory ahead of their use."""
+    conv = Conv((64, 3, 224, 224), (768, 3, 16, 16), stride=16, dtype=dtype, last=False)
+    with inductor_config.patch(layout_optimization=False), forced("implicit_gemm "):
+        (built,) = offline.build_choices("sm_90", conv, *conv.operands(meta), most=1).values()
+    assert "cp.async.cg" in built["ptx"] and "ld.global.b" not in built["ptx"]
+    assert built["spilled"] == 0
+
+
 # Large enough that a program which stays on its SM takes several tiles, and ragged in every direction.
 LARGE = {
     "3x3": Conv((19, 128, 30, 26), (200, 128, 3, 3), stride=(2, 1), padding=1, dtype=bf16),
     "small map": Conv((1, 256, 7, 7), (72, 256, 3, 3), padding=1),
     "1x1": Conv((33, 72, 45, 45), (136, 72, 1, 1), dtype=bf16),
     "stem": Conv((9, 3, 198, 202), (40, 3, 7, 7), stride=2, padding=3),
+    "plain patches": Conv((19, 3, 112, 144), (200, 3, 16, 16), stride=16, last=False),
     "groups": Conv((9, 96, 45, 47), (96, 8, 3, 3), padding=1, dtype=bf16),
     "depthwise": Conv((9, 72, 45, 47), (72, 1, 5, 5), padding=2, dtype=bf16),
     "plain depthwise": Conv((9, 72, 1001), (72, 1, 4), padding=3, last=False),
