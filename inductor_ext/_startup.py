@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from . import _version
+from . import _clone, _version
 from ._failure import describe
 
 #: Why the import has had no effect, with the cure. None if it has.
@@ -13,6 +13,7 @@ why_off: str | None = None
 @functools.cache
 def start() -> None:
     global why_off
+    _clone.add_subpackages()
     if cause := _version.why_unsupported() or _register():
         why_off = f"inductor_ext is off, and torch.compile gives stock Inductor's code: {cause}."
         warnings.warn(why_off, stacklevel=1)

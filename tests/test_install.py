@@ -70,6 +70,16 @@ def test_an_installed_copy_runs_from_another_directory(way, tmp_path, monkeypatc
     assert torch.cuda.is_available() or "pingpong" in printed
 
 
+@pytest.mark.slow
+def test_python_that_is_started_in_a_clone_uses_the_clone(tmp_path):
+    for folder in ("inductor_ext", "templates", "lowering"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    program = "from inductor_ext import _startup, lowering, templates\n"
+    program += "print(_startup.why_off, lowering.__path__[0], templates.__path__[0], sep='\\n')"
+    printed = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
+    assert printed == ["None", str(tmp_path / "lowering"), str(tmp_path / "templates")]
+
+
 def test_installing_never_replaces_torch_or_triton():
     project = read_configuration(ROOT / "pyproject.toml", expand=False)["project"]
     assert [need for need in project["dependencies"] if need.startswith(("torch", "triton"))] == ["torch"]
