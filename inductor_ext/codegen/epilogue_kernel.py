@@ -1,6 +1,6 @@
 """What Inductor calls as it generates pointwise code for a tile, whose coordinates are `rows` and `cols`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -37,15 +37,21 @@ def store_code(address: str, value: Any, masks: Sequence[str]) -> str:
 
 
 class _FromRegisters(WrapperHandler):
-    """Serves the loads of what the kernel has computed itself."""
+    """Serves the loads of what the kernel has computed itself.
 
-    def __init__(self, values: Mapping[tuple[str, sympy.Expr], Any]) -> None:
+    Registers hold those values in float32. The buffers in `rounded` are read in their own dtype all the same.
+    """
+
+    def __init__(self, values: Mapping[tuple[str, sympy.Expr], Any], rounded: Collection[str]) -> None:
         super().__init__(V.get_ops_handler())
-        self._values = values
+        self._values, self._rounded = values, rounded
 
     def load(self, name: str, index: sympy.Expr) -> Any:
         value = self._values.get((name, index), V.kernel.cse.store_cache.get(name))
-        return self._inner.load(name, index) if value is None else with_the_fill_value(self, value)
+        value = self._inner.load(name, index) if value is None else with_the_fill_value(self, value)
+        if name not in self._rounded or (dtype := V.graph.get_dtype(name)) not in HALVES:
+            return value
+        return self._inner.to_dtype(self._inner.to_dtype(value, dtype, use_compute_types=False), dtype)
 
 
 class TileKernel(ConfigKernel):
@@ -71,8 +77,12 @@ class TileKernel(ConfigKernel):
         """Generates the code of one region. `results` holds the product, and the second if there is one."""
         values = {read: self._partners(results[at.second], at.partner) for read, at in region.sources.items()}
         self._region, self._results = region, results
+        # Stock sums down the columns in a later kernel, which reads rounded values from memory. Ours must
+        # round them too: where many values are equal, their rounding errors add up and fail verification.
+        before = [it for it in self.epilogue.regions if region.sums and not it.sums]
+        rounded = {name for it in before for placed in it.nodes for name in placed.node.get_buffer_names()}
         for placed in region.nodes:
-            with V.set_ops_handler(_FromRegisters(values)), self.set_current_node(placed.node):
+            with V.set_ops_handler(_FromRegisters(values, rounded)), self.set_current_node(placed.node):
                 placed.run()
 
     def _partners(self, value: Any, distance: int) -> Any:

@@ -114,11 +114,6 @@ class Epilogue:
         return [placed for region in self.regions for placed in region.nodes]
 
     @property
-    def computed(self) -> frozenset[str]:
-        """The buffers that it stores, other than the plain result."""
-        return frozenset(store.buffer for store in self.stores) - {self.output.buffer}
-
-    @property
     def tile_loads(self) -> list[Access]:
         """The loads that read a whole tile, and not just a row, a column or a scalar."""
         return [load for load in self.loads if load.index.has(ROWS) and load.index.has(COLS)]

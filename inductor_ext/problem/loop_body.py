@@ -1,8 +1,7 @@
 """What some of Inductor's pointwise code reads, computes and writes."""
 
-import contextlib
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -13,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext._failure import Unsupported
 
-from .dtypes import HALVES
 from .matrix import COLS, ROWS
 
 _BOTH = "cr"
@@ -24,32 +22,11 @@ class PlacedNode:
     node: SchedulerNode
     indices: tuple[sympy.Expr, ...]
     """The node's loop variables, those of a reduction last, in terms of the template's coordinates."""
-    rounded: Collection[str] = dataclasses.field(default=(), kw_only=True)
-    """Buffers that it reads rounded to their dtype, as from memory, though the same kernel computes them.
-
-    A long sum needs that to agree with stock's, since the rounding errors of equal values do not cancel.
-    """
 
     def run(self) -> None:
         """Runs the node's body under the current ops handler."""
-        with V.set_ops_handler(_Rounding(self.rounded)) if self.rounded else contextlib.nullcontext():
-            self._compute()
-
-    def _compute(self) -> None:
         kept = len(self.node.get_ranges()[0])
         self.node._body(list(self.indices[:kept]), list(self.indices[kept:]))
-
-
-class _Rounding(WrapperHandler):
-    def __init__(self, buffers: Collection[str]) -> None:
-        super().__init__(V.get_ops_handler())
-        self._buffers = buffers
-
-    def load(self, name: str, index: sympy.Expr) -> Any:
-        value = self._inner.load(name, index)
-        if name not in self._buffers or (dtype := V.graph.get_dtype(name)) not in HALVES:
-            return value
-        return self._inner.to_dtype(self._inner.to_dtype(value, dtype, use_compute_types=False), dtype)
 
 
 class Trace(WrapperHandler):

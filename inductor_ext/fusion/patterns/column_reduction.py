@@ -7,7 +7,6 @@ The code before the sum is Inductor's own, and so is the kernel for the totals.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 
 from torch._inductor.scheduler import BaseSchedulerNode
@@ -56,6 +55,5 @@ def _region(
     for region in _split_reduction.placements(reader.get_nodes(), group.problem.output):
         with contextlib.suppress(Unsupported):
             require_in_step(group.problem, [*regions, region], kernels)
-            nodes = (dataclasses.replace(node, rounded=group.epilogue.computed) for node in region.nodes)
-            return dataclasses.replace(region, nodes=tuple(nodes))
+            return region
     raise Unsupported("it does not sum the columns of the result")

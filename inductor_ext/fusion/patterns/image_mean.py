@@ -38,7 +38,7 @@ class _Addend(PlacedNode):
     source: Access
     target: ColumnSum
 
-    def _compute(self) -> None:
+    def run(self) -> None:
         value = ops.load(self.source.buffer, self.source.index)
         total = ops.reduction(torch.float32, torch.float32, "sum", value)
         ops.store_reduction(self.target.buffers[0], self.target.indices[0], total)
@@ -54,7 +54,7 @@ def propose(group: FusionGroup, earlier: Sequence[FusionGroup], schedule: Schedu
         for reader in filter(_sums_images, schedule.free_readers(store.buffer)):
             if _holds_the_images(store, problem):
                 target = _column_sum(Tensor.of(reader.node))
-                addend = _Addend(reader, (), store, target, rounded=group.epilogue.computed)
+                addend = _Addend(reader, (), store, target)
                 region = EpilogueRegion((addend,), 0, problem.output.size, sums=(target,))
                 strategies = group.pending_op.strategies if is_one_image else (depthwise_nhwc,)
                 regions = [*group.epilogue.regions, region]

@@ -36,7 +36,7 @@ class _Addend(PlacedNode):
 
     moments: ImageMoments
 
-    def _compute(self) -> None:
+    def run(self) -> None:
         width, target = self.moments.size[2], self.moments.target
         pixel = FloorDiv(ROWS, width), ModularIndexing(ROWS, 1, width)
         value = ops.to_dtype(self.moments.load([sympy.S.Zero, COLS, *pixel]), torch.float32)
@@ -69,7 +69,7 @@ def _region(
     if {*reader.get_buffer_names()} - {*schedule.unneeded([reader])} != {*slots}:
         raise Unsupported("stock has arranged the norm's kernels in another way")
     nodes = [node for node in reader.get_nodes() if node.node.get_name() in slots]
-    addends = tuple(_Addend(node, (), moments, rounded=group.epilogue.computed) for node in nodes)
+    addends = tuple(_Addend(node, (), moments) for node in nodes)
     if {name for name, _ in Trace.of(addends).loads} - {dep.name for dep in reader.read_writes.reads}:
         raise Unsupported("the norm's input is stored after its first kernel")
     require_safe(addends)
