@@ -31,27 +31,27 @@ def locks(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_task_that_fails_crashes_or_hangs_loses_only_itself_and_is_resumed(locks, tmp_path):
-    file = tmp_path / "figures.json"
+    file, started = tmp_path / "figures.json", tmp_path / "started"
     first = {
-        "works": tasks.is_timed,
-        "hangs": tasks.hangs,
+        "waits": functools.partial(tasks.waits_for_its_turn, started),
+        "hangs": functools.partial(tasks.hangs_in_its_turn, started),
         "crashes": tasks.crashes,
         "raises": tasks.raises,
         "large": functools.partial(tasks.lacks_memory_once, tmp_path / "tried"),
     }
     benchmark.run_tasks(first, CONDITIONS, options("--json", file, "--processes", 5, "--timeout", 20))
     stored = json.loads(file.read_text())
-    assert [(it["task"], it["name"]) for it in stored["results"]] == [("works", "timed"), ("large", "alone")]
+    assert [(it["task"], it["name"]) for it in stored["results"]] == [("waits", "waited"), ("large", "alone")]
     assert stored["failures"] == {
         "hangs": "it took longer than 20 s",
         "crashes": "its process ended with status 7",
         "raises": "ValueError: no such model",
     }
 
-    second = {"works": tasks.raises, "raises": functools.partial(tasks.figures, "mended")}
+    second = {"waits": tasks.raises, "raises": functools.partial(tasks.figures, "mended")}
     benchmark.run_tasks(second, CONDITIONS, options("--json", file, "--resume"))
     stored = json.loads(file.read_text())
-    assert [it["name"] for it in stored["results"]] == ["alone", "timed", "mended"]
+    assert [it["name"] for it in stored["results"]] == ["alone", "waited", "mended"]
     assert (stored["commit"], sorted(stored["failures"])) == ("abc", ["crashes", "hangs"])
 
 

@@ -32,6 +32,23 @@ def hangs():
         time.sleep(600)
 
 
+def hangs_in_its_turn(started):
+    with turns.gpu():
+        started.touch()
+        time.sleep(600)
+
+
+def waits_for_its_turn(started):
+    """Whether the task that hangs had to end first. With that wait, this one takes longer than that one."""
+    while not started.exists():
+        time.sleep(0.05)
+    before = time.monotonic()
+    with turns.alone():
+        waited = time.monotonic() - before > 1
+        time.sleep(5)
+        return figures("waited" if waited else "did not wait")
+
+
 def is_timed():
     with turns.alone():
         return figures("timed")

@@ -166,6 +166,18 @@ def test_a_channels_first_patch_embedding_is_loaded_ahead(dtype):
     assert built["spilled"] == 0
 
 
+@pytest.mark.slow
+def test_a_channels_first_patch_embedding_in_exact_float32_is_loaded_ahead():
+    conv = Conv((64, 3, 224, 224), (768, 3, 16, 16), stride=16, dtype=f32, last=False)
+    with (
+        inductor_config.patch(layout_optimization=False),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        forced("bf16x6"),
+    ):
+        (built,) = offline.build_choices("sm_90", conv, *conv.operands(meta), most=1).values()
+    assert "cp.async.cg" in built["ptx"] and built["spilled"] <= offline.SPILL_LIMIT
+
+
 # Large enough that a program which stays on its SM takes several tiles, and ragged in every direction.
 LARGE = {
     "3x3": Conv((19, 128, 30, 26), (200, 128, 3, 3), stride=(2, 1), padding=1, dtype=bf16),

@@ -228,9 +228,8 @@ def test_layers_share_the_copy_of_a_mask_that_stays_as_it_is(between, copies):
 
 def masked(bias, low=-9.0):
     places = torch.arange(TOKENS, device=DEVICE)
-    return torch.where((places[:, None] >= places[None, :]).view(1, 1, TOKENS, TOKENS), bias, low).transpose(
-        2, 3
-    )
+    seen = (places[:, None] >= places[None, :]).view(1, 1, TOKENS, TOKENS)
+    return torch.where(seen, bias, low).transpose(2, 3)
 
 
 @pytest.mark.parametrize(
