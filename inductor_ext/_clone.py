@@ -1,6 +1,6 @@
-"""Makes the package whole where it is imported from a clone, as it is by a Python that is started there.
+"""Finds the subpackages `lowering` and `templates` in a clone, where they lie beside this package.
 
-In a clone, the subpackages `lowering` and `templates` lie beside this package and not inside it.
+Python that is started in a clone imports the clone's folder, even if the package is installed.
 """
 
 import sys

@@ -73,7 +73,7 @@ def _side_by_side(
                     label, file, end = running.pop(process)
                     yield label, _ending(file, process.exitcode, seconds, end)
         finally:
-            turns.send([process.pid for process in running], signal.SIGKILL)
+            turns.signal_tasks([process.pid for process in running], signal.SIGKILL)
 
 
 def _ending(file: Path, status: int | None, seconds: float, end: float | None) -> Ending:
@@ -88,7 +88,7 @@ def _ending(file: Path, status: int | None, seconds: float, end: float | None) -
 
 
 def _work(task: Task, file: Path, seconds: float, end: float | None, processes: int) -> None:
-    os.setpgid(0, 0)
+    os.setpgid(0, 0)  # so that one signal pauses its compile workers too
     faulthandler.register(signal.SIGALRM, chain=True)  # shows where it was, then lets the signal end it
     signal.setitimer(signal.ITIMER_REAL, seconds)
     turns.join(end)

@@ -1,8 +1,13 @@
 """Lets several processes compile side by side, and take the one GPU in turns for whatever is timed.
 
-While one of them takes its final times, the runners that started the others pause those.
+A task is the process of one workload, and a runner is the command that starts tasks (`runner.py`). When a task
+has compiled and is ready to be timed, every runner pauses its other tasks. There are three locks:
 
-The locks are file locks, so a process that dies or is killed gives them up. All of a user's commands share
+gpu      A task holds it while it times or verifies a kernel.
+request  A task holds it to ask for the pause, after writing its process ID into the file `requester`.
+machine  Each runner shares it while its tasks run. So a task that gets it knows that all have paused.
+
+They are file locks, so a process that dies or is killed gives them up. All of a user's commands share
 them, so two checkouts can be compared in one run.
 """
 
@@ -82,9 +87,10 @@ def alone() -> Iterator[None]:
 
 @contextlib.contextmanager
 def running_tasks() -> Iterator[Callable[[Collection[int]], None]]:
-    """For a runner. It must often call what this yields, with the process IDs of its tasks.
+    """A block in which a runner has tasks running. It yields a function that the runner must poll.
 
-    If some process has asked to be `alone`, that call pauses the others until it is done.
+    That takes the process IDs of the tasks. If a process has asked to be `alone`, it pauses all but that one,
+    and returns once they may go on.
     """
     with open(_file("machine"), "w") as machine, open(_file("request"), "w") as request:
 
@@ -93,18 +99,18 @@ def running_tasks() -> Iterator[Callable[[Collection[int]], None]]:
                 fcntl.flock(request, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 others = set(tasks) - {int(_file("requester").read_text() or 0)}
-                send(others, signal.SIGSTOP)
+                signal_tasks(others, signal.SIGSTOP)
                 fcntl.flock(machine, fcntl.LOCK_UN)
                 fcntl.flock(request, fcntl.LOCK_SH)
                 fcntl.flock(machine, fcntl.LOCK_SH)
-                send(others, signal.SIGCONT)
+                signal_tasks(others, signal.SIGCONT)
             fcntl.flock(request, fcntl.LOCK_UN)
 
         fcntl.flock(machine, fcntl.LOCK_SH)
         yield pause_on_request
 
 
-def send(tasks: Collection[int], which: signal.Signals) -> None:
+def signal_tasks(tasks: Collection[int], which: signal.Signals) -> None:
     """Signals each task and its compile workers. Once it has started, a task leads a process group."""
     for task in tasks:
         for kill in (os.kill, os.killpg):

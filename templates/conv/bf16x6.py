@@ -30,7 +30,7 @@ def configs(problem: Problem | StridedDgrad | WeightGradient, epilogue: Epilogue
         ]
     if product := problem.as_matmul():
         return [_recast(config, product, {}) for config in bf16x6.configs(product, epilogue)]
-    unfolded = Im2col.with_whole_patches(problem)
+    unfolded = Im2col.folding_patch_rows(problem)
     found = [
         _recast(c, unfolded, unfolded.masks(c.constants["BLOCK_N"]))
         for c in bf16x6.by_pointers(unfolded, epilogue)

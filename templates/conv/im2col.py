@@ -38,8 +38,12 @@ class Im2col(GemmProblem):
         return Im2col(conv=conv, bundle=bundle, groups=conv.groups // bundle, **conv.common)
 
     @staticmethod
-    def with_whole_patches(conv: Problem) -> "Im2col":
-        """As `of`, but reads a channels-first patch embedding along the rows of its patches, by vectors."""
+    def folding_patch_rows(conv: Problem) -> "Im2col":
+        """As `of`, but also folds the last axis of a channels-first patch embedding, for wider loads.
+
+        There a pixel's channels lie far apart, while each row of a patch is contiguous. With the channels
+        as a further axis, one such row is a run.
+        """
         last = conv.axes[-1]
         if conv.groups == 1 and last.step == 1 and 1 < conv.channels < last.taps == last.stride:
             by_rows = Im2col.of(conv.with_channels_as_an_axis())

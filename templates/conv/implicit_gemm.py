@@ -17,7 +17,7 @@ NAME = "implicit_gemm"
 def configs(problem: Problem, epilogue: Epilogue) -> list[Config]:
     if problem.depthwise:
         raise Unsupported("a depthwise convolution would leave its tiles almost empty")
-    unfolded = Im2col.with_whole_patches(problem)
+    unfolded = Im2col.folding_patch_rows(problem)
     product = problem.as_matmul() or unfolded
     found = whole_tiles(product, epilogue)
     if product.on_tensor_cores:
