@@ -1,7 +1,7 @@
 """Lets several processes compile side by side, and take the one GPU in turns for whatever is timed.
 
-A task is the process of one workload, and a runner is the command that starts tasks (`runner.py`). When a task
-has compiled and is ready to be timed, every runner pauses its other tasks. There are three locks:
+A task is the process of one workload, and a runner is the command that starts tasks (`runner.py`). When a
+task has compiled and is ready to be timed, every runner pauses its other tasks. There are three locks:
 
 gpu      A task holds it while it times or verifies a kernel.
 request  A task holds it to ask for the pause, after writing its process ID into the file `requester`.

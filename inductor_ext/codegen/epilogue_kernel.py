@@ -39,7 +39,7 @@ def store_code(address: str, value: Any, masks: Sequence[str]) -> str:
 class _FromRegisters(WrapperHandler):
     """Serves the loads of what the kernel has computed itself.
 
-    Registers hold those values in float32. The buffers in `rounded` are read in their own dtype all the same.
+    Registers hold those values in float32. Those of the buffers in `rounded` are rounded to their dtype.
     """
 
     def __init__(self, values: Mapping[tuple[str, sympy.Expr], Any], rounded: Collection[str]) -> None:
