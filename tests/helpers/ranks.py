@@ -5,6 +5,7 @@ The first runs our kernels and merges what it can. A second runs stock's, as if 
 
 import copy
 import datetime
+import os
 import re
 import sys
 
@@ -119,3 +120,6 @@ def main(backend):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # A device mesh keeps gloo's threads alive. If one frees a tensor while Python shuts down, the process
+    # aborts, with or without this package (pytorch/pytorch#190489). So the shutdown is skipped.
+    os._exit(0)
