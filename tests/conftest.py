@@ -69,6 +69,15 @@ def fresh_compiler():
         yield
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back():
+    """The processes share one GPU, and each would keep as much of it as its largest test took."""
+    yield
+    if torch.cuda.memory_reserved() > 2**30:
+        gc.collect()  # compiled graphs hold their example inputs in cycles
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def clock(monkeypatch, tmp_path):
     from helpers.clock import scripted
