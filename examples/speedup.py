@@ -15,7 +15,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import attention, benchmark, chart, cudnn_resnet, jobs, models, published, suite
+from harness import attention, benchmark, chart, cudnn_resnet, jobs, models, suite
 
 _ATTENTION = (*attention.CALLS, *suite.ATTENTION_MODELS, *suite.ATTENTION_JOBS)
 
@@ -103,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("name a model, or give --suite, --jobs, --attention or --published")
     if workloads or names:
         benchmark.require_gpu()
-        benchmark.run(workloads, options, names, first=published.slowest_first() if options.published else ())
+        benchmark.run(workloads, options, names)
     if options.chart:
         chart.draw(json.loads(options.json.read_text()), options.chart)
 

@@ -97,28 +97,6 @@ def test_a_run_becomes_the_tables(measured, checkout):
     assert pages(checkout) == after
 
 
-def test_what_compiled_longest_in_the_stored_run_starts_first(monkeypatch, tmp_path):
-    def stored(task, default, ours, waited):
-        sides = {"default": {"compile_seconds": default}, "ours": {"compile_seconds": ours}}
-        return {"task": task, "sides": sides, "tuning_seconds": {"waiting for a turn": waited}}
-
-    results = [
-        stored("job yolo", 10, 500, waited=490),
-        stored("job lora", 60, 40, waited=0),
-        stored("job that is gone", 900, 900, waited=0),
-        stored("job vae", 10, 50, waited=0),
-    ]
-    (file := tmp_path / "stored.json").write_text(json.dumps({"results": results}))
-    monkeypatch.setattr(published, "_STORED", file)
-    started = []
-    monkeypatch.setattr(runner, "run", lambda left, *_: started.extend(left) or ())
-    monkeypatch.setattr(benchmark, "require_gpu", lambda: None)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "one GPU")
-    speedup.main(["--published"])
-    assert started[:3] == ["job lora", "job vae", "job yolo"]
-    assert sorted(started) == sorted(task for section in published.SECTIONS for task in section.tasks)
-
-
 def crashed(run):
     run["failures"][run["results"].pop()["task"]] = "its process ended with status 7"
 

@@ -76,15 +76,9 @@ def require_gpu() -> None:
 
 
 def run(
-    workloads: Mapping[str, Callable[[], Workload]],
-    options: argparse.Namespace,
-    jobs: Sequence[str] = (),
-    first: Sequence[str] = (),
+    workloads: Mapping[str, Callable[[], Workload]], options: argparse.Namespace, jobs: Sequence[str] = ()
 ) -> None:
-    """Times the workloads, given by label, and the jobs. Exits with an error if any failed or was wrong.
-
-    Those whose labels are in `first` start before the others, in that order.
-    """
+    """Times the workloads, given by label, and the jobs. Exits with an error if any failed or was wrong."""
     comparisons: dict[str, Any] = {label: (compare.workload, make) for label, make in workloads.items()}
     comparisons |= {job_label(name): (compare.job, name) for name in jobs}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold:
@@ -93,7 +87,7 @@ def run(
             label: functools.partial(*comparison, options.cache or Path(cold, str(number)), options)
             for number, (label, comparison) in enumerate(comparisons.items())
         }
-        record = run_tasks(tasks, _conditions(options), options, first)
+        record = run_tasks(tasks, _conditions(options), options)
     results = [result for result in record["results"] if result.get("task") in tasks]
     if len(results) > 1:
         print(f"\n{tables.overview(results)}\n\n{tables.summary(results)}")
@@ -136,10 +130,7 @@ def _commit() -> str | None:
 
 
 def run_tasks(
-    tasks: Mapping[str, runner.Task],
-    conditions: dict[str, Any],
-    options: argparse.Namespace,
-    first: Sequence[str] = (),
+    tasks: Mapping[str, runner.Task], conditions: dict[str, Any], options: argparse.Namespace
 ) -> dict[str, Any]:
     """Prints each result as it comes, and keeps the JSON file up to date. Returns what that holds."""
     print(", ".join(f"{name} {value}" for name, value in conditions.items() if value))
@@ -147,7 +138,7 @@ def run_tasks(
     if options.resume:
         record = _resumed(options.json, conditions) or record
     done = {result["task"] for result in record["results"]}
-    left = {label: tasks[label] for label in (*first, *tasks) if label in tasks and label not in done}
+    left = {label: task for label, task in tasks.items() if label not in done}
     beside = {"processes": min(options.processes, len(left))}  # compile times depend on it
     for label, ending in runner.run(left, options.processes, options.timeout, options.deadline):
         if ending.failure:

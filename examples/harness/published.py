@@ -1,20 +1,17 @@
 """The run whose figures the manual gives: what it must hold, and its tables in Markdown."""
 
 import dataclasses
-import json
 import re
 import statistics
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from . import breakdown, jobs, suite, tables, turns
+from . import breakdown, jobs, suite, tables
 
 #: What a benchmark's JSON file holds, and one of its `results`.
 Record = dict[str, Any]
 Result = dict[str, Any]
 
-_STORED = Path(__file__).parents[2] / "docs/headline.json"
 _KINDS = dict(zip(breakdown.KINDS, ("Our kernels", "Vendor's", "Attention", "Unfused"), strict=True))
 _STOCK = {"default": "default mode", "freezing": "freezing", "max-autotune": "max-autotune"}
 _DEFAULTS: dict[str, object] = {"mode": "auto", "effort": "quick", "budget": None, "disable": []}
@@ -43,20 +40,6 @@ SECTIONS = (
     Section("Training", "Forward and backward of {} models", _TRAINING),
 )
 _NOT_FREEZABLE = {*_TRAINING, *map(jobs.label, jobs.NOT_FREEZABLE)}
-
-
-def slowest_first() -> list[str]:
-    """The tasks of the stored run, by how long they took to compile.
-
-    A long task that starts last would leave the other cores idle while it ends.
-    """
-
-    def seconds(result: Result) -> float:
-        waited = result["tuning_seconds"].get(turns.WAITING, 0)
-        return float(sum(side["compile_seconds"] for side in result["sides"].values()) - waited)
-
-    results = json.loads(_STORED.read_text())["results"]
-    return [result["task"] for result in sorted(results, key=seconds, reverse=True)]
 
 
 def faults(run: Record) -> Iterator[str]:

@@ -35,9 +35,6 @@ from inductor_ext.autotune.region_tuner import RegionTuner
 
 T = TypeVar("T")
 
-#: The step under which the stopwatch counts the waits for a lock.
-WAITING = "waiting for a turn"
-
 _joined = False  # a process that runs alone needs no locks
 _deadline: float | None = None
 _held = threading.local()
@@ -134,7 +131,7 @@ def _lock(name: str) -> Iterator[None]:
         return
     with open(_file(name), "w") as file:
         left, _ = signal.setitimer(signal.ITIMER_REAL, 0)  # a wait does not count against the time limit
-        with stopwatch.step(WAITING, on_budget=False):
+        with stopwatch.step("waiting for a turn", on_budget=False):
             fcntl.flock(file, fcntl.LOCK_EX)
         signal.setitimer(signal.ITIMER_REAL, left)
         setattr(_held, name, True)
