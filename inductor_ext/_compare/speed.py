@@ -45,6 +45,7 @@ def _repeat(call: Callable[[], object], count: int) -> None:
         call()
 
 
+@timing.with_stack_room
 def _wall_seconds(side: Side, count: int) -> float:
     with side.ready() as call:
         torch.cuda.synchronize()

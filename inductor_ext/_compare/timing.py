@@ -6,9 +6,11 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def peak_bytes(fn: Callable[..., Any], args: Sequence[Any]) -> int:
@@ -58,6 +60,19 @@ def medians(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
     return {name: statistics.median(values) for name, values in seen.items()}
 
 
+def with_stack_room(timer: Function) -> Function:
+    """Gives `timer` so large a frame that all it calls has its frames in the same chunk of Python's stack.
+
+    Python 3.11 and 3.12 map and unmap a chunk for each call that crosses the end of one
+    (python/cpython#142183). If a compiled graph's frame happens to lie just before an end, each of its
+    launches takes about twice as long. That would slow down one side of a comparison by chance.
+    """
+    # A chunk's size is a power of two, so this frame gets a new one and leaves half of it free.
+    timer.__code__ = timer.__code__.replace(co_stacksize=2**16)
+    return timer
+
+
+@with_stack_room
 def wall_seconds(fn: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> float:
     fn(*calls[0])
     torch.cuda.synchronize()
