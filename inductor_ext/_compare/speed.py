@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -45,14 +44,9 @@ def _repeat(call: Callable[[], object], count: int) -> None:
         call()
 
 
-@timing.with_stack_room
 def _wall_seconds(side: Side, count: int) -> float:
     with side.ready() as call:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        _repeat(call, count)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
+        return timing.elapsed_seconds(call, [()] * count) / count
 
 
 def _gpu_seconds(side: Side, count: int) -> float:

@@ -73,11 +73,16 @@ def with_stack_room(timer: Function) -> Function:
 
 
 @with_stack_room
-def wall_seconds(fn: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> float:
-    fn(*calls[0])
+def elapsed_seconds(fn: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> float:
+    """The wall time of these calls, from an idle GPU until it has finished their work."""
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for args in [*calls, *calls]:
+    for args in calls:
         fn(*args)
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / 2
+    return time.perf_counter() - start
+
+
+def wall_seconds(fn: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> float:
+    elapsed_seconds(fn, calls[:1])  # a warm-up
+    return elapsed_seconds(fn, [*calls, *calls]) / 2
